@@ -1,0 +1,5 @@
+"""The one error that is the user's to fix."""
+
+
+class InputError(ValueError):
+    """A file, folder or setting cannot be used. The commands print its message without a traceback."""

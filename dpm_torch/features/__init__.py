@@ -1,0 +1,1 @@
+"""From an image to what models read: packed pyramids, GIST and spatial pyramids."""

@@ -1,0 +1,82 @@
+"""Feature extractors: the seam between pixels and everything else."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpm_torch.features.layouts import Grid, Size
+from dpm_torch.ops.histograms import MIRRORED_CHANNELS, hog_of_pixels, to_pixels
+from dpm_torch.ops.resampling import resize
+
+
+class Extractor(nn.Module):
+    """Turns an image into feature maps on given grids.
+
+    It sees all of an image's grids at once, so that it may share work among them.
+    """
+
+    outside: Tensor  # (C,): the features of a cell beyond the image
+    mirrored_channels: Tensor  # (C,): the channel that each one turns into when the image is flipped
+
+    def __init__(self, outside: Tensor, mirrored_channels: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("outside", outside, persistent=False)
+        self.register_buffer("mirrored_channels", mirrored_channels, persistent=False)
+
+    @property
+    def channels(self) -> int:
+        return len(self.outside)
+
+    def settings(self) -> dict[str, Any]:
+        """A `name` and JSON values that determine the features. They key the cache and go into the model file."""
+        raise NotImplementedError
+
+    def forward(self, image: Tensor, grids: Sequence[Grid], compiled: bool = False) -> list[Tensor]:
+        """A (3, H, W) image, uint8 or float in 0..1 -> an (h, w, C) float32 map for each grid of shape (h, w)."""
+        raise NotImplementedError
+
+    def mirror(self, maps: Tensor) -> Tensor:
+        """Flip (..., h, w, C) features or filters left to right."""
+        return maps.flip(-2)[..., self.mirrored_channels]
+
+
+class HOG(Extractor):
+    """HOG's 31 channels and voc-release5's truncation channel, which is 1 beyond the image and 0 within.
+
+    Release 5 treats the outer ring of cells as beyond the image. With `keep_border` that ring has features too.
+    """
+
+    def __init__(self, keep_border: bool = False) -> None:
+        super().__init__(torch.eye(32)[31].clone(), torch.tensor([*MIRRORED_CHANNELS, 31]))
+        self.keep_border = keep_border
+
+    def settings(self) -> dict[str, Any]:
+        return {"name": "hog", "keep_border": self.keep_border}
+
+    def forward(self, image: Tensor, grids: Sequence[Grid], compiled: bool = False) -> list[Tensor]:
+        resized: dict[tuple[Size, ...], Tensor] = {(): to_pixels(without_repeated_channels(image))[None]}
+        inner = slice(None) if self.keep_border else slice(1, -1)
+        maps = []
+        for grid in grids:
+            for done, size in enumerate(grid.sizes):
+                if grid.sizes[: done + 1] not in resized:
+                    resized[grid.sizes[: done + 1]] = resize(resized[grid.sizes[:done]], size)
+            features = hog_of_pixels(resized[grid.sizes].contiguous(), grid.cell_size, self.keep_border, compiled)
+            maps.append(self.outside.expand(*grid.shape, -1).clone())
+            maps[-1][inner, inner, :31] = features[0].permute(1, 2, 0)
+            maps[-1][inner, inner, 31] = 0
+        return maps
+
+
+def without_repeated_channels(image: Tensor) -> Tensor:
+    """One channel of a (C, H, W) image if it is grey, since the others would only repeat the work."""
+    return image[:1] if all(torch.equal(image[0], channel) for channel in image[1:]) else image
+
+
+def make_extractor(name: str, **settings: Any) -> Extractor:
+    """The inverse of `Extractor.settings`."""
+    if name != "hog":
+        raise ValueError(f"unknown features {name!r}")
+    return HOG(**settings)

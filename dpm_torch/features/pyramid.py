@@ -1,0 +1,135 @@
+"""Feature pyramids, and their packing onto canvases so that each scoring step is one large op."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from dpm_torch.features.extractors import Extractor
+from dpm_torch.features.layouts import Layout, Size
+
+T = TypeVar("T")
+
+
+class Level(NamedTuple):
+    """One scale of one image."""
+
+    roots: Tensor  # (h, w, C)
+    parts: Tensor  # (about 2h, about 2w, C)
+    stride: tuple[float, float]  # a root cell's (height, width) in pixels
+    octave: int
+
+
+class ImageLevels(NamedTuple):
+    """One image's pyramid, before packing."""
+
+    size: Size
+    levels: list[Level]
+
+    @property
+    def cells(self) -> int:
+        return sum(level.parts.shape[0] * level.parts.shape[1] for level in self.levels)
+
+
+def extract_levels(
+    image: Tensor, extractor: Extractor, layout: Layout, first_octave: int = 0, compiled: bool = False
+) -> ImageLevels:
+    """The pyramid of a (3, H, W) image. A map that serves roots and also parts is computed once."""
+    size = image.shape[1], image.shape[2]
+    plans = layout.plan(size, first_octave)
+    grids = list(dict.fromkeys(grid for plan in plans for grid in (plan.parts, plan.roots)))
+    maps = dict(zip(grids, extractor(image, grids, compiled), strict=True))
+    return ImageLevels(size, [Level(maps[plan.roots], maps[plan.parts], plan.stride, plan.octave) for plan in plans])
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """Many feature maps side by side, each with its own padding."""
+
+    features: Tensor  # (H, W, C)
+    corners: Tensor  # (L, 2): where each map's top-left cell lies; always even
+    shapes: Tensor  # (L, 2)
+    slots: list[tuple[int, int, int, int]]  # the same (y, x, h, w), on the host
+
+
+@dataclass(frozen=True)
+class Pyramid:
+    """The L levels of B images, packed."""
+
+    roots: Canvas
+    parts: Canvas
+    images: Tensor  # (L,): the image that each level belongs to
+    ranks: Tensor  # (L,): its place among that image's levels
+    strides: Tensor  # (L, 2)
+    octaves: Tensor  # (L,)
+    image_sizes: Tensor  # (B, 2)
+
+
+def pack(images: Sequence[ImageLevels], outside: Tensor, padding: Size = (0, 0), gap: int = 0) -> Pyramid:
+    """Lay out levels on `outside`'s device, each with `padding` cells of it all round, and `gap` more between."""
+    levels = [level for image in images for level in image.levels]
+    device = outside.device
+    return Pyramid(
+        roots=_paint([level.roots for level in levels], outside, padding, 0),
+        parts=_paint([level.parts for level in levels], outside, padding, gap),
+        images=torch.tensor([i for i, image in enumerate(images) for _ in image.levels], device=device),
+        ranks=torch.tensor([rank for image in images for rank in range(len(image.levels))], device=device),
+        strides=torch.tensor([level.stride for level in levels], dtype=torch.float, device=device),
+        octaves=torch.tensor([level.octave for level in levels], device=device),
+        image_sizes=torch.tensor([image.size for image in images], device=device),
+    )
+
+
+def _even(value: int) -> int:
+    return value + value % 2
+
+
+def _paint(maps: Sequence[Tensor], outside: Tensor, padding: Size, gap: int) -> Canvas:
+    top, left = _even(padding[0]), _even(padding[1])
+    tiles = [(_even(top + m.shape[0] + padding[0] + gap), _even(left + m.shape[1] + padding[1] + gap)) for m in maps]
+    size, corners = shelve(tiles)
+    features = outside.expand(*size, -1).clone()
+    slots = [(y + top, x + left, m.shape[0], m.shape[1]) for (y, x), m in zip(corners, maps, strict=True)]
+    for (y, x, h, w), m in zip(slots, maps, strict=True):
+        features[y : y + h, x : x + w] = m
+    table = torch.tensor(slots, device=outside.device)
+    return Canvas(features, table[:, :2], table[:, 2:], slots)
+
+
+def shelve(tiles: Sequence[Size]) -> tuple[Size, list[Size]]:
+    """A small canvas for rectangles, and their corners on it: first fit on shelves, tallest first."""
+    order = sorted(range(len(tiles)), key=lambda i: tiles[i], reverse=True)
+
+    def fill(width: int) -> tuple[Size, list[Size]]:
+        corners, shelves, height = [(0, 0)] * len(tiles), [], 0
+        for i in order:
+            shelf = next((shelf for shelf in shelves if shelf[1] + tiles[i][1] <= width), None)
+            if shelf is None:
+                shelves.append(shelf := [height, 0])
+                height += tiles[i][0]
+            corners[i] = shelf[0], shelf[1]
+            shelf[1] += tiles[i][1]
+        return (height, width), corners
+
+    widest = max(width for _, width in tiles)
+    widths = {max(width, widest) for width in itertools.accumulate(tiles[i][1] for i in order[:10])}
+    return min((fill(width) for width in sorted(widths)), key=lambda packing: packing[0][0] * packing[0][1])
+
+
+def in_batches(items: Iterable[tuple[T, ImageLevels]], cells: int) -> Iterator[tuple[list[T], list[ImageLevels]]]:
+    """Group keyed pyramids, in order, until each group has `cells` part cells."""
+    keys: list[T] = []
+    images: list[ImageLevels] = []
+    total = 0
+    for key, image in items:
+        keys.append(key)
+        images.append(image)
+        total += image.cells
+        if total >= cells:
+            yield keys, images
+            keys, images, total = [], [], 0
+    if keys:
+        yield keys, images

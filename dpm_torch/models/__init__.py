@@ -1,0 +1,1 @@
+"""The DPM, its scorer, the scene classifier built on it, and their files."""

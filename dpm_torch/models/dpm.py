@@ -1,0 +1,201 @@
+"""The deformable part model: a mixture of stars for each class."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dpm_torch.features.extractors import Extractor
+from dpm_torch.features.layouts import Layout
+from dpm_torch.features.pyramid import ImageLevels, Pyramid, extract_levels, in_batches, pack
+from dpm_torch.models.bank import FilterBank, make_banks, stacking_key
+from dpm_torch.models.component import Component
+from dpm_torch.models.placements import Placements
+from dpm_torch.models.rules import PlacementRule
+from dpm_torch.models.scoring import RootScores, score_roots
+from dpm_torch.ops.boxes import area, clip_boxes, nms, predict_boxes
+from dpm_torch.ops.tuning import Tuning, fastest_dtype
+
+Found = dict[str, Tensor]
+
+_BF16_MARGIN = 0.03  # bf16 moves a filter's response by up to 0.002, and a score sums about nine
+_PLACED_AT_ONCE = 4096  # bounds the memory of part searches and feature vectors
+
+
+class DPM(nn.Module):
+    """Mixtures of star models for several classes, over one feature pyramid.
+
+    Args:
+        classes: The names that labels index.
+        components: At least one for each class.
+        extractor, layout: What the pyramid holds, and which levels it has.
+        rule: The root placements that are searched.
+        radius: How many cells a part may move along each axis.
+        thresholds: Each class's default score threshold; -1, the margin, if not given.
+    """
+
+    thresholds: Tensor
+
+    def __init__(
+        self,
+        classes: Sequence[str],
+        components: Sequence[Component],
+        extractor: Extractor,
+        layout: Layout,
+        rule: PlacementRule = PlacementRule(),  # noqa: B008 (frozen)
+        radius: int = 4,
+        thresholds: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__()
+        if {component.label for component in components} != set(range(len(classes))) or not classes:
+            raise ValueError("every class needs a component, and every component a class")
+        if len({(component.label, stacking_key(component)) for component in components}) != len(classes):
+            raise ValueError("a class's components must agree in padding, octave, offsets and the shape of their parts")
+        self.classes = list(classes)
+        self._components = nn.ModuleList(components)
+        self.extractor, self.layout, self.rule, self.radius = extractor, layout, rule, radius
+        self.register_buffer("thresholds", torch.tensor(thresholds or [-1.0] * len(classes), dtype=torch.float))
+        self.compiled = False
+        self.search_dtype: torch.dtype | None = torch.float32
+
+    @property
+    def components(self) -> list[Component]:
+        return [component for component in self._components if isinstance(component, Component)]
+
+    @property
+    def device(self) -> torch.device:
+        return self.thresholds.device
+
+    @property
+    def batch_cells(self) -> int:
+        """The part cells to pack together: enough to fill the device, and on a CPU few enough to stay in its cache."""
+        return 24_000 if self.device.type == "cpu" else 500_000
+
+    def compile(self, dtype: torch.dtype | None = None) -> None:
+        """Switch to the tuned path: compiled kernels, and a search in `dtype` (default: bf16 where it is native).
+
+        The first call afterwards waits for the compiler, so this pays off over hundreds of photos.
+        """
+        self.compiled, self.search_dtype = True, dtype
+
+    def forward(self, images: Sequence[Tensor], threshold: float | None = None) -> list[Found]:
+        """Detect in (3, H, W) images, uint8 or float in 0..1. Returns a dict for each, best first.
+
+        `boxes` (N, 4) are predicted from the parts, clipped, and thinned by NMS within each class. `scores` (N,) are
+        above `threshold` (default: each class's own), and differentiable. `labels` (N,) index `classes`. `parts`
+        (N, P, 4) are not clipped, and are NaN where a class has fewer than P.
+        """
+        thresholds = self.thresholds if threshold is None else torch.full_like(self.thresholds, threshold)
+        pieces: list[list[Found]] = [[] for _ in images]
+        for indices, scored in self._search(images):
+            for image, found in self._detect(scored, thresholds):
+                pieces[indices[image]].append(found)
+        return [self._joined(piece) for piece in pieces]
+
+    def best_placements(self, images: Sequence[Tensor]) -> Found:
+        """Each class's best placement in each image: `scores` (B, K), `boxes` (B, K, 4) and `parts` (B, K, P, 4).
+
+        The scores are differentiable, so this is the DPM as a layer. Where a class fits nowhere its score is -inf and
+        its boxes are NaN.
+        """
+        shape = len(images), len(self.classes)
+        scores = torch.full(shape, -torch.inf, device=self.device)
+        boxes = torch.full((*shape, 4), torch.nan, device=self.device)
+        parts = torch.full((*shape, self._most_parts, 4), torch.nan, device=self.device)
+        for indices, scored in self._search(images):
+            with torch.no_grad():
+                best = scored.best()
+            where = best.images + indices[0], best.labels
+            scores[where], boxes[where], parts[where] = self.rescore(best), best.root_boxes(), self._part_boxes(best)
+        return {"scores": scores, "boxes": boxes, "parts": parts}
+
+    def levels(self, image: Tensor) -> ImageLevels:
+        """The feature pyramid of one image."""
+        if image.ndim != 3 or image.shape[0] not in (1, 3) or image.numel() == 0:
+            raise ValueError(f"expected a list of images of shape (3, H, W), but one has shape {tuple(image.shape)}")
+        first_octave = min(component.first_octave for component in self.components)
+        return extract_levels(image.to(self.device), self.extractor, self.layout, first_octave, self.compiled)
+
+    def pack(self, images: Sequence[ImageLevels]) -> Pyramid:
+        """Pack pyramids with the padding that the filters need, too far apart for a part to cross over."""
+        components = self.components
+        rows, columns = (max(component.padding[axis] for component in components) for axis in (0, 1))
+        smallest = min((min(c.parts.shape[1:3]) for c in components if len(c.parts)), default=self.radius + 1)
+        return pack(images, self.extractor.outside, (rows, columns), max(self.radius + 1 - smallest, 0))
+
+    def banks(self, labels: Collection[int] | None = None) -> list[FilterBank]:
+        """The filters of the classes in `labels` (default: all), as they are now."""
+        return list(make_banks(self.components, self.extractor, self.radius, labels))
+
+    @torch.no_grad()
+    def search(
+        self, pyramid: Pyramid, bank: FilterBank, rule: PlacementRule | None = None, boxes: Tensor | None = None
+    ) -> RootScores:
+        """`score_roots` on this model's path, under its own rule unless another is given."""
+        return score_roots(pyramid, bank, rule or self.rule, self._tuning, boxes)
+
+    def rescore(self, placements: Placements) -> Tensor:
+        """Weights . features of each placement: its (N,) score in fp32, differentiable in both."""
+        scores = torch.zeros(len(placements), device=self.device)
+        components = self.components
+        for chunk in torch.arange(len(placements), device=self.device).split(_PLACED_AT_ONCE):
+            for component, rows, features in placements[chunk].features():
+                scores[chunk[rows]] = (features * components[component].weights().flat()).sum(1)
+        return scores
+
+    @property
+    def _tuning(self) -> Tuning:
+        return Tuning(self.compiled, self.search_dtype or fastest_dtype(self.device))
+
+    @property
+    def _most_parts(self) -> int:
+        return max(len(component.parts) for component in self.components)
+
+    def _search(self, images: Sequence[Tensor]) -> Iterator[tuple[list[int], RootScores]]:
+        with torch.no_grad():
+            banks = self.banks()
+        for indices, levels in in_batches(enumerate(map(self.levels, images)), self.batch_cells):
+            pyramid = self.pack(levels)
+            for bank in banks:
+                yield indices, self.search(pyramid, bank)
+
+    def _detect(self, scored: RootScores, thresholds: Tensor) -> Iterator[tuple[int, Found]]:
+        """voc-release5's order for one image: threshold, clip, predict boxes, clip, NMS."""
+        placed, boxes = self._candidates(scored, thresholds)
+        groups = placed.images * len(self.classes) + placed.labels
+        for group in groups.unique().tolist():
+            rows = (groups == group).nonzero()[:, 0]
+            rows = rows[nms(boxes[rows], placed.scores[rows])]
+            kept = placed[rows]
+            found = {"boxes": boxes[rows], "scores": self.rescore(kept), "labels": kept.labels}
+            yield group // len(self.classes), found | {"parts": self._part_boxes(kept)}
+
+    @torch.no_grad()
+    def _candidates(self, scored: RootScores, thresholds: Tensor) -> tuple[Placements, Tensor]:
+        exact = self._tuning.dtype == torch.float32
+        scores, views = scored.by_class()
+        limits = thresholds[scored.bank.labels.view(scored.bank.classes, -1)[:, 0]]
+        windows, classes = (scores > limits - (0 if exact else _BF16_MARGIN)).nonzero().unbind(1)
+        placed = scored.place(windows, views[windows, classes])
+        if not exact:
+            placed.scores.copy_(self.rescore(placed))
+
+        roots, sizes = placed.root_boxes(), scored.pyramid.image_sizes[placed.images]
+        clipped = clip_boxes(roots, sizes)
+        filters = torch.cat([roots[:, None], placed.part_boxes()], 1)
+        boxes = clip_boxes(predict_boxes(clipped, filters, scored.bank.box_coefficients[placed.views]), sizes)
+        good = (area(clipped) > 0) & (area(boxes) > 0) & (placed.scores > thresholds[placed.labels])
+        return placed[good], boxes[good]
+
+    def _part_boxes(self, placements: Placements) -> Tensor:
+        boxes = placements.part_boxes()
+        return F.pad(boxes, (0, 0, 0, self._most_parts - boxes.shape[1]), value=torch.nan)
+
+    def _joined(self, pieces: list[Found]) -> Found:
+        nothing = self.thresholds.new_zeros
+        empty = {"boxes": nothing(0, 4), "scores": nothing(0), "labels": nothing(0, dtype=torch.long)}
+        empty["parts"] = nothing(0, self._most_parts, 4)
+        found = {name: torch.cat([blank, *(piece[name] for piece in pieces)]) for name, blank in empty.items()}
+        order = found["scores"].argsort(descending=True, stable=True)
+        return {name: values[order] for name, values in found.items()}

@@ -1,0 +1,134 @@
+"""Felzenszwalb's 31-channel HOG, with the numerical conventions of voc-release5."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dpm_torch.ops.resampling import mix_rows, round_half_up
+from dpm_torch.ops.tuning import Kernel
+
+BINS = 18
+MIRRORED_CHANNELS = (*range(9, -1, -1), *range(17, 9, -1), 18, *range(26, 18, -1), 29, 30, 27, 28)
+
+# A gradient goes to the direction 20k degrees on which it projects most, with cosines and sines rounded to four
+# decimals. In the first quadrant, k + 1 beats k where |gy| * (sine's rise) > |gx| * (cosine's fall). These are
+# those (rise, fall) pairs times 10,000, so the test is exact in fp32 for 8-bit pixels.
+_BIN_EDGES = ((3420, 603), (3008, 1737), (2232, 2660), (1188, 3264))
+
+
+class _Shares(NamedTuple):
+    """How the interior pixels along one axis share their votes among the cells, seen from both sides."""
+
+    pixels: Tensor  # (cells, taps): the pixels that vote in each cell
+    of_cell: Tensor  # (cells, taps): their weights
+    before: Tensor  # (pixels,): the cell centred at or before each pixel, counting one spare cell in front
+    of_pixel: Tensor  # (2, pixels): its weights in that cell and in the next
+
+
+@functools.lru_cache(maxsize=2048)
+def _shares(length: int, cell_size: int, device: torch.device) -> _Shares:
+    count = round_half_up(length / cell_size)
+    cells = np.arange(count)[:, None]
+    positions = cells * cell_size - cell_size // 2 + np.arange(2 * cell_size)
+    weights = (1 - abs((positions + 0.5) / cell_size - 0.5 - cells)).clip(min=0)
+    weights *= (positions >= 1) & (positions <= count * cell_size - 2)
+    # Where the grid overhangs the image, the last gradient votes again from each position beyond it.
+    pixels = positions.clip(1, length - 2) - 1
+    before = np.floor((np.arange(1, length - 1) + 0.5) / cell_size + 0.5).astype(np.int64).clip(max=count)
+    of_pixel = np.zeros((2, length - 2), np.float32)
+    np.add.at(of_pixel, ((cells + 1 - before[pixels]).clip(0, 1), pixels), weights)
+    arrays = pixels, weights.astype(np.float32), before, of_pixel
+    return _Shares(*(torch.from_numpy(array).to(device) for array in arrays))
+
+
+@Kernel
+def _votes(pixels: Tensor, before: Tensor, shares: Tensor, row_length: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each interior pixel's slot in its row's (bin, cell) table, and its votes for that slot and the next."""
+    all_gx = pixels[:, :, 1:-1, 2:] - pixels[:, :, 1:-1, :-2]
+    all_gy = pixels[:, :, 2:, 1:-1] - pixels[:, :, :-2, 1:-1]
+    all_energy = all_gx * all_gx + all_gy * all_gy
+    gx, gy, energy = all_gx[:, 0], all_gy[:, 0], all_energy[:, 0]
+    for channel in range(1, pixels.shape[1]):
+        stronger = all_energy[:, channel] > energy
+        gx = torch.where(stronger, all_gx[:, channel], gx)
+        gy = torch.where(stronger, all_gy[:, channel], gy)
+        energy = torch.maximum(all_energy[:, channel], energy)
+
+    across, down = gx.abs(), gy.abs()
+    steps = functools.reduce(torch.add, ((down * rise > across * fall).float() for rise, fall in _BIN_EDGES))
+    up = gy < 0
+    left = (gx < 0) | ((gx == 0) & up)  # vertical gradients tie, and take the lower k
+    bins = torch.where(left ^ up, -steps, steps) + 9 * left.float()
+    bins = bins + BINS * (bins < 0).float()
+    magnitude = energy.sqrt()
+    return (bins * row_length + before).long(), magnitude * shares[0], magnitude * shares[1]
+
+
+@Kernel
+def _normalise(histograms: Tensor) -> Tensor:
+    """(B, 18, h, w) -> (B, 31, h - 2, w - 2): normalise by each of four blocks, clip, and sum both ways."""
+    unsigned = histograms[:, :9] + histograms[:, 9:]
+    energy = unsigned.square().sum(1, keepdim=True)
+    blocks = (energy[..., :-1, :-1] + energy[..., :-1, 1:] + energy[..., 1:, :-1] + energy[..., 1:, 1:] + 1e-4).rsqrt()
+    factors = blocks[..., 1:, 1:], blocks[..., :-1, 1:], blocks[..., 1:, :-1], blocks[..., :-1, :-1]
+    signed_terms = [(histograms[..., 1:-1, 1:-1] * factor).clamp(max=0.2) for factor in factors]
+    unsigned_terms = [(unsigned[..., 1:-1, 1:-1] * factor).clamp(max=0.2) for factor in factors]
+    orientations = [0.5 * functools.reduce(torch.add, terms) for terms in (signed_terms, unsigned_terms)]
+    textures = [0.2357 * term.sum(1, keepdim=True) for term in signed_terms]
+    return torch.cat(orientations + textures, 1)
+
+
+def to_pixels(images: Tensor) -> Tensor:
+    """uint8, or float in 0..1 -> float32 in 0..255."""
+    if images.dtype == torch.uint8:
+        return images.float()
+    if not images.is_floating_point():
+        raise ValueError(f"images must be uint8, or float in 0..1, not {images.dtype}")
+    return images.float() * 255
+
+
+def hog_of_pixels(pixels: Tensor, cell_size: int, keep_border: bool = False, compiled: bool = False) -> Tensor:
+    """`hog` of float32 pixels in 0..255."""
+    batch, _, height, width = pixels.shape
+    h, w = (round_half_up(side / cell_size) for side in (height, width))
+    ring = 0 if keep_border else 2
+    if min(h, w) <= ring or min(height, width) < 3:
+        return pixels.new_zeros(batch, 31, max(h - ring, 0), max(w - ring, 0))
+
+    # Bilinear voting is separable: scatter along each pixel row, then mix the rows.
+    down, across = _shares(height, cell_size, pixels.device), _shares(width, cell_size, pixels.device)
+    slots, first, second = _votes[compiled](pixels, across.before, across.of_pixel, w + 2)
+    rows = pixels.new_zeros(batch, height - 2, BINS * (w + 2))
+    rows.scatter_add_(2, slots, first)
+    rows[..., 1:].scatter_add_(2, slots, second)
+    histograms = mix_rows(rows, down.pixels, down.of_cell).view(batch, h, BINS, w + 2).transpose(1, 2)[..., 1:-1]
+    if keep_border:
+        histograms = F.pad(histograms, (1, 1, 1, 1), mode="replicate")
+    return _normalise[compiled](histograms.contiguous())
+
+
+def hog(images: Tensor, cell_size: int = 8, *, keep_border: bool = False) -> Tensor:
+    """HOG of (B, C, H, W) images, uint8 or float in 0..1, as (B, 31, h, w) float32.
+
+    The grid has H / cell_size rows, halves rounded up, and likewise columns. Its outer ring lacks neighbours to be
+    normalised by, and is dropped unless `keep_border`. Channels 0-17 are signed orientations, 18-26 unsigned ones,
+    and 27-30 the gradient's strength against each surrounding block. A pixel votes with its strongest colour
+    channel, the first on a tie.
+
+    >>> hog(torch.zeros(2, 3, 64, 84, dtype=torch.uint8)).shape
+    torch.Size([2, 31, 6, 9])
+    """
+    if images.ndim != 4:
+        raise ValueError(f"images must have shape (B, C, H, W), not {tuple(images.shape)}")
+    if cell_size < 2:
+        raise ValueError(f"cell_size must be at least 2, not {cell_size}")
+    return hog_of_pixels(to_pixels(images), cell_size, keep_border)
+
+
+def mirror_hog(features: Tensor) -> Tensor:
+    """The (..., 31, h, w) features, or filter, of the image flipped left to right."""
+    return features[..., MIRRORED_CHANNELS, :, :].flip(-1)

@@ -1,0 +1,60 @@
+"""The tuned path: the same torch code, compiled, with filter responses in bf16 where that is fast."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How to run the search. Reported scores are fp32 whatever `dtype` is."""
+
+    compiled: bool = False
+    dtype: torch.dtype = torch.float32
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """bf16 where the hardware multiplies it natively, else fp32: emulated bf16 is slower than fp32."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+class Kernel(Generic[P, R]):
+    """A tensor function with a compiled form, whose sizes are symbolic so that new images cause no recompiling."""
+
+    compiler_works = True
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        self.eager = function
+
+    def __getitem__(self, compiled: bool) -> Callable[P, R]:
+        return self._run_compiled if compiled and Kernel.compiler_works else self.eager
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., R]:
+        return torch.compile(self.eager, dynamic=True, fullgraph=True)
+
+    def _run_compiled(self, *args: Any, **kwargs: Any) -> R:
+        # Imported here because the compiler's modules take seconds to load.
+        from torch._dynamo.exc import BackendCompilerFailed
+        from torch.fx.experimental import _config as shapes
+
+        try:
+            # With duck shapes, sizes that happen to be equal in the first call would be tied together.
+            with shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+                return self._compiled(*args, **kwargs)
+        except BackendCompilerFailed as error:
+            Kernel.compiler_works = False
+            cause = str(error).strip().splitlines()[0]
+            warnings.warn(f"torch.compile does not work here, so the slower eager path runs: {cause}", stacklevel=2)
+            return self.eager(*args, **kwargs)
