@@ -1,5 +1,8 @@
 """Reading photos, and finding them in folders."""
 
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
@@ -13,21 +16,48 @@ from dpm_torch.errors import InputError
 SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
+_LISTED = 10
+
+
+@contextmanager
+def _opened(path: str | PathLike[str]) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as file:
+            yield file
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read the photo {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def read_image(path: str | PathLike[str]) -> Tensor:
     """A photo as uint8 (3, H, W), turned upright by its EXIF tag. Transparent pixels are laid on white."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scale
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            pixels = np.array(image.convert("RGB"))
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the photo {path}: {error}") from error
-    return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
+    with _opened(path) as file:
+        image = ImageOps.exif_transpose(file)
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scale
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1).contiguous()
+
+
+def check_photos(paths: Sequence[Path]) -> None:
+    """Raise one error for all the photos that are missing, cut short or not photos, before long work starts."""
+    failures = []
+    for path in paths:
+        try:
+            with _opened(path) as file:
+                file.draft("L", (1, 1))  # a JPEG is read to its end, but decoded at an eighth of its size
+                file.load()
+        except InputError as error:
+            failures.append(str(error))
+    if failures:
+        more = [f"and {len(failures) - _LISTED:,} more"] * (len(failures) > _LISTED)
+        title = f"{len(failures):,} of {len(paths):,} photos cannot be used:"
+        raise InputError("\n  ".join([title, *failures[:_LISTED], *more]))
+
+
+def fingerprint(path: Path) -> int:
+    """A signed 64-bit hash of a file's content."""
+    return int.from_bytes(hashlib.sha256(path.read_bytes()).digest()[:8], signed=True)
 
 
 def is_stray(name: str) -> bool:

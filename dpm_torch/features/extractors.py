@@ -39,7 +39,7 @@ class Extractor(nn.Module):
 
     def mirror(self, maps: Tensor) -> Tensor:
         """Flip (..., h, w, C) features or filters left to right."""
-        return maps.flip(-2)[..., self.mirrored_channels]
+        return maps.flip(-2).gather(-1, self.mirrored_channels.to(maps.device).expand_as(maps))
 
 
 class HOG(Extractor):
@@ -63,7 +63,7 @@ class HOG(Extractor):
             for done, size in enumerate(grid.sizes):
                 if grid.sizes[: done + 1] not in resized:
                     resized[grid.sizes[: done + 1]] = resize(resized[grid.sizes[:done]], size)
-            features = hog_of_pixels(resized[grid.sizes].contiguous(), grid.cell_size, self.keep_border, compiled)
+            features = hog_of_pixels(resized[grid.sizes].contiguous(), grid.cell, self.keep_border, compiled)
             maps.append(self.outside.expand(*grid.shape, -1).clone())
             maps[-1][inner, inner, :31] = features[0].permute(1, 2, 0)
             maps[-1][inner, inner, 31] = 0

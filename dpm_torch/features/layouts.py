@@ -10,18 +10,19 @@ from dpm_torch.ops.resampling import round_half_up
 Size = tuple[int, int]  # (height, width)
 
 MAX_ASPECT = 16  # a fitted grid squeezes anything more elongated, which bounds its size
+_MIN_CELL = 4  # pixels: a thumbnail is enlarged until its part cells have this many
 
 
 class Grid(NamedTuple):
     """The cells of one feature map: resize the image to each of `sizes` in turn, then cut it into cells."""
 
     sizes: tuple[Size, ...]
-    cell_size: int
+    cell: tuple[float, float]  # (height, width) in the pixels of the last size
 
     @property
     def shape(self) -> Size:
         height, width = self.sizes[-1]
-        return round_half_up(height / self.cell_size), round_half_up(width / self.cell_size)
+        return round_half_up(height / self.cell[0]), round_half_up(width / self.cell[1])
 
 
 class LevelPlan(NamedTuple):
@@ -35,6 +36,10 @@ class LevelPlan(NamedTuple):
 
 def _scaled(size: Size, scale: float) -> Size:
     return max(round_half_up(size[0] * scale), 1), max(round_half_up(size[1] * scale), 1)
+
+
+def _aspects(size: Size) -> list[float]:
+    return [min(side / min(size), MAX_ASPECT) for side in size]
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,8 @@ class SlidingLayout:
             sizes = [_scaled(size, 2 ** (-step / steps))]
             for _ in range(octave):
                 sizes.append(_scaled(sizes[-1], 0.5))
-            return Grid(tuple(sizes), self.cell_size >> max(-octave, 0))
+            cell = self.cell_size * 2.0 ** min(octave, 0)
+            return Grid(tuple(sizes), (cell, cell))
 
         plans = []
         for level in range(first_octave * steps, count):
@@ -68,34 +74,37 @@ class FittedLayout:
     """Levels for a square root that covers much of the image, whatever the image's resolution.
 
     On the first level the root spans the image's short side. Finer levels follow while it covers `min_cover` of the
-    image. Each grid tiles the image exactly. With `whole_image` there is one level, which the root fills.
+    image. With `whole_image` there is one level, which the root fills. Each grid tiles the image exactly.
+
+    All levels cut their cells from one copy of the image, whose short side is at most `resolution` pixels. Shrinking it
+    to 8 pixels a cell, as a detector does, would blur away the fine texture that tells scenes apart.
     """
 
     root_size: int = 9
     levels_per_octave: int = 8
     min_cover: float = 0.4
-    cell_size: int = 8
+    resolution: int = 256
     whole_image: bool = False
 
     def plan(self, size: Size, first_octave: int = 0) -> list[LevelPlan]:
         shapes = self._shapes(size)
-        # Halve a large photo once, as far as the finest level allows, rather than read all of it for every level.
-        spare = min(side / (2 * self.cell_size * cells) for side, cells in zip(size, shapes[-1], strict=True))
-        start = (_scaled(size, 0.5 ** math.floor(math.log2(spare))),) if spare >= 2 else ()
-        plans = []
-        for h, w in shapes:
-            fine, coarse = ((h * factor * self.cell_size, w * factor * self.cell_size) for factor in (2, 1))
-            roots, parts = Grid((*start, fine, coarse), self.cell_size), Grid((*start, fine), self.cell_size)
-            plans.append(LevelPlan(roots, parts, (size[0] / h, size[1] / w), 0))
-        return plans
+        short = max(min(*size, self.resolution), _MIN_CELL * 2 * min(shapes[-1]))
+        height, width = (round_half_up(short * aspect) for aspect in _aspects(size))
+
+        def grid(h: int, w: int) -> Grid:
+            return Grid(((height, width),), (height / h, width / w))
+
+        return [LevelPlan(grid(h, w), grid(2 * h, 2 * w), (size[0] / h, size[1] / w), 0) for h, w in shapes]
 
     def _shapes(self, size: Size) -> list[Size]:
         if self.whole_image:
             return [(self.root_size, self.root_size)]
-        aspects = [min(side / min(size), MAX_ASPECT) for side in size]
+        aspects = _aspects(size)
         shapes: list[Size] = []
         for level in itertools.count():
-            h, w = (round_half_up(self.root_size * aspect * 2 ** (level / self.levels_per_octave)) for aspect in aspects)
+            h, w = (
+                round_half_up(self.root_size * aspect * 2 ** (level / self.levels_per_octave)) for aspect in aspects
+            )
             if shapes and self.root_size**2 < self.min_cover * h * w:
                 break
             if (h, w) not in shapes:

@@ -1,6 +1,6 @@
 """One component of a mixture: a root filter and its parts, as a star."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -79,6 +79,6 @@ class Component(nn.Module):
         for block, values in zip(blocks, flat.split([block.numel() for block in blocks]), strict=True):
             block.copy_(values.view_as(block))
 
-    def settings(self) -> dict[str, object]:
+    def settings(self) -> dict[str, Any]:
         """The constructor's keyword-only arguments."""
         return {name: getattr(self, name) for name in ("label", "mirrored", "padding", "first_octave")}

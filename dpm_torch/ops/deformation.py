@@ -26,9 +26,7 @@ def _max_plus(responses: Tensor, costs: Tensor, radius: int, stride: int) -> Ten
     rows, columns = (responses.shape[1] + stride - 1) // stride, (responses.shape[2] + stride - 1) // stride
     margin = (radius, radius + 2 * stride)
     maps = F.pad(responses.float(), (0, 0, 0, 0, *margin), value=-torch.inf)
-    maps = functools.reduce(
-        torch.maximum, (maps[:, t : t + rows * stride : stride] - costs[0, t] for t in range(taps))
-    )
+    maps = functools.reduce(torch.maximum, (maps[:, t : t + rows * stride : stride] - costs[0, t] for t in range(taps)))
     maps = F.pad(maps, (0, 0, *margin), value=-torch.inf)
     return functools.reduce(
         torch.maximum, (maps[:, :, t : t + columns * stride : stride] - costs[1, t] for t in range(taps))
@@ -71,7 +69,9 @@ def distance_transform(
     return _max_plus[compiled](responses.permute(0, 2, 3, 1), costs, radius, stride).permute(0, 3, 1, 2)
 
 
-def best_displacements(responses: Tensor, deformations: Tensor, maps: Tensor, anchors: Tensor, radius: int = 4) -> Tensor:
+def best_displacements(
+    responses: Tensor, deformations: Tensor, maps: Tensor, anchors: Tensor, radius: int = 4
+) -> Tensor:
     """The (..., 2) displacements (dy, dx) behind `distance_transform`'s scores, at a few anchors only.
 
     `responses` is (F, H, W) and `deformations` (F, 4). `maps` (...) says which map each of the (..., 2) `anchors`

@@ -1,6 +1,7 @@
 """Felzenszwalb's 31-channel HOG, with the numerical conventions of voc-release5."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -30,12 +31,12 @@ class _Shares(NamedTuple):
 
 
 @functools.lru_cache(maxsize=2048)
-def _shares(length: int, cell_size: int, device: torch.device) -> _Shares:
+def _shares(length: int, cell_size: float, device: torch.device) -> _Shares:
     count = round_half_up(length / cell_size)
     cells = np.arange(count)[:, None]
-    positions = cells * cell_size - cell_size // 2 + np.arange(2 * cell_size)
+    positions = np.ceil((cells - 0.5) * cell_size - 0.5).astype(np.int64) + np.arange(math.ceil(2 * cell_size))
     weights = (1 - abs((positions + 0.5) / cell_size - 0.5 - cells)).clip(min=0)
-    weights *= (positions >= 1) & (positions <= count * cell_size - 2)
+    weights *= (positions >= 1) & (positions <= round(count * cell_size) - 2)
     # Where the grid overhangs the image, the last gradient votes again from each position beyond it.
     pixels = positions.clip(1, length - 2) - 1
     before = np.floor((np.arange(1, length - 1) + 0.5) / cell_size + 0.5).astype(np.int64).clip(max=count)
@@ -91,16 +92,18 @@ def to_pixels(images: Tensor) -> Tensor:
     return images.float() * 255
 
 
-def hog_of_pixels(pixels: Tensor, cell_size: int, keep_border: bool = False, compiled: bool = False) -> Tensor:
-    """`hog` of float32 pixels in 0..255."""
+def hog_of_pixels(
+    pixels: Tensor, cell: tuple[float, float], keep_border: bool = False, compiled: bool = False
+) -> Tensor:
+    """`hog` of float32 pixels in 0..255, with cells of any (height, width), even fractional."""
     batch, _, height, width = pixels.shape
-    h, w = (round_half_up(side / cell_size) for side in (height, width))
+    h, w = round_half_up(height / cell[0]), round_half_up(width / cell[1])
     ring = 0 if keep_border else 2
     if min(h, w) <= ring or min(height, width) < 3:
         return pixels.new_zeros(batch, 31, max(h - ring, 0), max(w - ring, 0))
 
     # Bilinear voting is separable: scatter along each pixel row, then mix the rows.
-    down, across = _shares(height, cell_size, pixels.device), _shares(width, cell_size, pixels.device)
+    down, across = _shares(height, cell[0], pixels.device), _shares(width, cell[1], pixels.device)
     slots, first, second = _votes[compiled](pixels, across.before, across.of_pixel, w + 2)
     rows = pixels.new_zeros(batch, height - 2, BINS * (w + 2))
     rows.scatter_add_(2, slots, first)
@@ -126,7 +129,7 @@ def hog(images: Tensor, cell_size: int = 8, *, keep_border: bool = False) -> Ten
         raise ValueError(f"images must have shape (B, C, H, W), not {tuple(images.shape)}")
     if cell_size < 2:
         raise ValueError(f"cell_size must be at least 2, not {cell_size}")
-    return hog_of_pixels(to_pixels(images), cell_size, keep_border)
+    return hog_of_pixels(to_pixels(images), (cell_size, cell_size), keep_border)
 
 
 def mirror_hog(features: Tensor) -> Tensor:

@@ -1,0 +1,6 @@
+# Synthetic line drawings of four scenes. Needs no download.
+defaults:
+  - folder
+  - _self_
+
+name: demo

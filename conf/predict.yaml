@@ -1,0 +1,18 @@
+defaults:
+  - common
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+model: null  # a .safetensors or voc-release5 .mat file, or a [list,of,detectors]
+images: null  # a photo, or a folder that is searched to any depth
+threshold: null  # keep scores above this; null: a detector's own, and every label of a scene model
+
+hydra:
+  help:
+    app_name: dpm-predict
+    header: Label photos. A scene model writes predictions.csv, and a detector writes annotations.json.
+    template: |
+      ${hydra.help.header}
+
+      $CONFIG

@@ -1,0 +1,21 @@
+defaults:
+  - common
+  - _self_
+  - task: scene
+  - dataset: demo
+  - features: hog
+  - recipe: default
+  - ablation: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+cache_dir: ${oc.env:DPM_CACHE,${oc.env:XDG_CACHE_HOME,'~/.cache'}/dpm_torch}  # pyramids and the demo set
+
+trainer:
+  devices: 1
+  num_nodes: 1
+
+hydra:
+  help:
+    app_name: dpm-train
+    header: Train a model, then score it on the test photos. task=scene learns to name a photo's class from examples.

@@ -1,0 +1,48 @@
+"""`dpm-predict`."""
+
+from omegaconf import DictConfig, ListConfig
+
+from dpm_torch.cli.program import as_path, choose_device, output_folder, run_program, wants_compiling
+from dpm_torch.cli.runs import claim
+from dpm_torch.data.images import find_images
+from dpm_torch.errors import InputError
+from dpm_torch.models.saving import load
+from dpm_torch.models.scene import SceneClassifier
+from dpm_torch.tasks.prediction import predict, result_name
+
+_DETECTIONS_TO_REPAY_COMPILING = 400  # photos
+_SCENES_TO_REPAY_COMPILING = 2500
+_PRINTED = 20
+
+
+def label_photos(config: DictConfig) -> None:
+    """Run a model on a photo, or on every photo below a folder."""
+    if config.model is None or config.images is None:
+        raise InputError("usage: dpm-predict model=FILE images=FILE_OR_FOLDER [threshold=SCORE]")
+    if not isinstance(config.threshold, int | float | None):
+        raise InputError(f"threshold must be a number, not {config.threshold}")
+    source = as_path(config.images)
+    if not source.exists():
+        raise InputError(f"there is no photo or folder {source}")
+    root, paths = (source, find_images(source)) if source.is_dir() else (source.parent, [source])
+    if not paths:
+        raise InputError(f"there are no photos in {source}")
+    files = config.model if isinstance(config.model, ListConfig) else [config.model]
+    model = load([as_path(file) for file in files]).to(choose_device(config.device))
+    enough = _SCENES_TO_REPAY_COMPILING if isinstance(model, SceneClassifier) else _DETECTIONS_TO_REPAY_COMPILING
+    if wants_compiling(config.compile, len(paths), enough):
+        model.compile()
+
+    folder = output_folder(config, "predict")
+    claim(folder, config, ["predictions.csv", "annotations.json"])
+    photos, failures = predict(model, paths, root, config.threshold, folder)
+    for name, _, found in photos[:_PRINTED]:
+        best = zip(found["labels"][:3].tolist(), found["scores"][:3].tolist(), strict=True)
+        print(f"{name}: " + (", ".join(f"{model.classes[label]} {score:.2f}" for label, score in best) or "nothing"))
+    print(f"Saved {folder / result_name(model)}, for {len(photos):,} of {len(paths):,} photos")
+    if failures:
+        raise InputError("\n  ".join([f"{len(failures)} could not be read:", *failures]))
+
+
+def main() -> None:
+    run_program("predict", label_photos)

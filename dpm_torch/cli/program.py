@@ -1,0 +1,89 @@
+"""What the commands share: starting Hydra, and reading the settings that all of them take."""
+
+import itertools
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import hydra
+import torch
+from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dpm_torch.errors import InputError
+
+T = TypeVar("T")
+
+# A wheel carries the configs inside the package; a checkout has them beside it.
+_PACKAGE = Path(__file__).parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+RUNS = Path("runs")
+
+_PATH_KEYS = "images", "model", "output_dir", "cache_dir", "dataset.root"
+
+
+def run_program(name: str, job: Callable[[DictConfig], None]) -> None:
+    """Run `job` on `conf/<name>.yaml` and the command line. What is the user's to fix ends without a traceback."""
+
+    def guarded(config: DictConfig) -> None:
+        try:
+            job(config)
+        except (InputError, OSError) as error:
+            sys.exit(f"error: {error}")
+        except OmegaConfBaseException as error:
+            sys.exit(f"error: {error.full_key}: {str(error).splitlines()[0]}")
+
+    if not {"-m", "--multirun"} & set(sys.argv):  # in a sweep, commas separate values
+        sys.argv[1:] = map(_with_quoted_path, sys.argv[1:])
+    hydra.main(str(CONF), name, version_base="1.3")(guarded)()
+
+
+def _with_quoted_path(argument: str) -> str:
+    """Hydra's grammar rejects accents, apostrophes and brackets in bare values, and file names have all of them."""
+    key, _, value = argument.partition("=")
+    if key not in _PATH_KEYS or value in ("", "null") or value[0] + value[-1] in ("''", '""', "[]"):
+        return argument
+    return f"{key}={QuotedString(value, Quote.double).with_quotes()}"
+
+
+def as_settings(kind: type[T], node: DictConfig) -> T:
+    """A config node as a dataclass, with its types checked."""
+    return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), node)))
+
+
+def as_path(value: Any) -> Path:
+    return Path(str(value)).expanduser()
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else the GPU if there is one."""
+    try:
+        return torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f"device={name} cannot be used: {str(error).splitlines()[0]}") from error
+
+
+def wants_compiling(choice: Any, photos: int, enough: int) -> bool:
+    """The `compile` setting, where `auto` means yes from `enough` photos up."""
+    if choice not in ("auto", True, False):
+        raise InputError(f"compile must be auto, true or false, not {choice}")
+    return photos >= enough if choice == "auto" else bool(choice)
+
+
+def output_folder(config: DictConfig, *default: str) -> Path:
+    """Make `output_dir`, or else a new folder below `runs/<default>`."""
+    if config.output_dir is not None:
+        as_path(config.output_dir).mkdir(parents=True, exist_ok=True)
+        return as_path(config.output_dir)
+    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in itertools.count(1):
+        folder = RUNS.joinpath(*default, stamp if attempt == 1 else f"{stamp}_{attempt}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return folder

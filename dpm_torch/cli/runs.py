@@ -1,0 +1,64 @@
+"""Run folders: claiming one, and finding a finished one."""
+
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from dpm_torch.cli.program import RUNS, as_path
+from dpm_torch.errors import InputError
+from dpm_torch.files import write_atomically
+
+MODEL = "model.safetensors"
+CONFIG = "config.yaml"
+
+_NO_EFFECT_ON_RESULTS = "output_dir", "cache_dir", "device", "compile", "trainer"
+
+
+def resolved(config: DictConfig) -> dict[str, Any]:
+    """Plain values, with the data's folder absolute."""
+    values: Any = OmegaConf.to_container(config, resolve=True)
+    if "dataset" in values and values["dataset"]["root"] is not None:
+        values["dataset"]["root"] = str(as_path(values["dataset"]["root"]).resolve())
+    return values
+
+
+def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under the dotted names that the command line uses."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def claim(folder: Path, config: DictConfig, results: list[str]) -> None:
+    """Record a job's settings in its folder, unless that would replace `results` made with other settings."""
+    ours = resolved(config)
+    saved = folder / CONFIG
+    if taken := [name for name in (MODEL, *results) if (folder / name).exists()]:
+        old, new = flattened(_read(saved)) if saved.exists() else {}, flattened(ours)
+        keys = sorted(key for key in old | new if key.split(".")[0] not in _NO_EFFECT_ON_RESULTS)
+        if changed := [key for key in keys if old.get(key) != new.get(key)]:
+            raise InputError(
+                f"{folder} already holds {taken[0]} from a job with other settings ({', '.join(changed[:5])}). "
+                "Choose another output_dir, or remove that one."
+            )
+    write_atomically(saved, OmegaConf.to_yaml(ours).encode())
+
+
+def newest_model(config: DictConfig) -> Path | None:
+    """The model of the last run below `runs/` that finished this task on this data set."""
+
+    def subject(values: dict[str, Any]) -> list[Any]:
+        flat = flattened(values)
+        return [flat.get(key) for key in ("task.name", "dataset.name", "dataset.root", "dataset.classes")]
+
+    wanted = subject(resolved(config))
+    models = [path for path in RUNS.rglob(MODEL) if path.with_name(CONFIG).exists()]
+    models = [path for path in models if subject(_read(path.with_name(CONFIG))) == wanted]
+    return max(models, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    values: Any = OmegaConf.to_container(OmegaConf.load(path))
+    return values

@@ -1,0 +1,75 @@
+"""The built-in demo set: synthetic line drawings of four kinds of scene, generated from a seed.
+
+Each kind has objects that move about from picture to picture, among clutter, so parts have something to find.
+"""
+
+import io
+import math
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from dpm_torch.data.folders import read_folders
+from dpm_torch.data.samples import Dataset
+from dpm_torch.files import write_atomically
+
+COUNTS = {"train": 24, "test": 12}  # of each class
+_VERSION = 1  # raise it whenever the pictures change
+
+Outline = list[tuple[float, float]]
+
+
+def _circle(x: float, y: float, radius: float) -> Outline:
+    return [(x + radius * math.cos(k * math.pi / 10), y + radius * math.sin(k * math.pi / 10)) for k in range(20)]
+
+
+def _box(x1: float, y1: float, x2: float, y2: float) -> Outline:
+    return [(x1, y1), (x2, y1), (x2, y2), (x1, y2)]
+
+
+# Each object is a few filled outlines within the square from -1 to 1.
+_OBJECTS: dict[str, list[Outline]] = {
+    "forest": [_box(-0.1, 0.5, 0.1, 1), [(-0.7, 0.6), (0.7, 0.6), (0, -0.5)], [(-0.5, -0.1), (0.5, -0.1), (0, -1)]],
+    "harbour": [[(-1, 0.5), (1, 0.5), (0.6, 1), (-0.6, 1)], [(-0.1, 0.4), (0.8, 0.4), (-0.1, -1)]],
+    "road": [_box(-0.5, -0.5, 0.4, 0), _box(-1, 0, 1, 0.5), _circle(-0.55, 0.55, 0.33), _circle(0.55, 0.55, 0.33)],
+    "village": [_box(-0.8, -0.2, 0.8, 1), [(-1, -0.2), (1, -0.2), (0, -1)], _box(-0.2, 0.3, 0.2, 1)],
+}
+
+
+def draw_scene(label: str, rng: random.Random) -> Image.Image:
+    """One picture of a class."""
+    width, height = rng.choice([(256, 192), (224, 224), (192, 256), (256, 208)])
+
+    def colour() -> tuple[int, int, int]:
+        return rng.randint(40, 235), rng.randint(40, 235), rng.randint(40, 235)
+
+    image = Image.new("RGB", (width, height), colour())
+    pen = ImageDraw.Draw(image)
+    pen.rectangle((0, rng.uniform(0.3, 0.6) * height, width, height), colour())
+    for _ in range(14):
+        x, y = rng.uniform(0, width), rng.uniform(0, height)
+        pen.line((x, y, x + rng.uniform(-50, 50), y + rng.uniform(-50, 50)), colour(), 2)
+    for column in rng.sample([0.22, 0.5, 0.78], rng.randint(2, 3)):
+        x, y, size = (column + rng.uniform(-0.08, 0.08)) * width, rng.uniform(0.3, 0.7) * height, rng.uniform(26, 36)
+        facing = rng.choice([-1, 1])
+        for outline in _OBJECTS[label]:
+            pen.polygon([(x + facing * size * u, y + size * v) for u, v in outline], colour(), "black", 2)
+    noise = np.random.default_rng(rng.getrandbits(32)).normal(0, 4, (height, width, 3))
+    return Image.fromarray((np.asarray(image) + noise).clip(0, 255).astype(np.uint8))
+
+
+def read_demo(folder: Path, seed: int = 0) -> Dataset:
+    """The demo set, drawn into a subfolder of `folder` unless it is already there."""
+    root = folder / f"demo-{_VERSION}-seed{seed}"
+    for split, count in COUNTS.items():
+        for label in _OBJECTS:
+            (root / split / label).mkdir(parents=True, exist_ok=True)
+            for index in range(count):
+                if not (path := root / split / label / f"{index:02}.png").exists():
+                    content = io.BytesIO()
+                    draw_scene(label, random.Random(f"{seed} {split} {label} {index}")).save(content, "PNG")
+                    write_atomically(path, content.getvalue())
+    return replace(read_folders(root, "demo"), notes=("synthetic pictures",))

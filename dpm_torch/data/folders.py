@@ -1,0 +1,64 @@
+"""Data sets that are one folder a class."""
+
+import random
+from dataclasses import replace
+from pathlib import Path
+
+from dpm_torch.data.images import find_images, fingerprint, is_stray
+from dpm_torch.data.samples import Dataset, Sample
+from dpm_torch.errors import InputError
+
+_TEST_FOLDERS = "test", "val", "valid", "validation"
+
+
+def read_folders(root: Path, name: str = "folder") -> Dataset:
+    """`root` holds class folders, or `train/` and perhaps `test/` (or `val/`) that do. Without one, `test` is empty."""
+    folders = {path.name.lower(): path for path in _subfolders(root)}
+    # `train` is also a vehicle: it names a split only if it holds folders, or if nothing but splits lies beside it.
+    if "train" not in folders or not (set(folders) <= {"train", *_TEST_FOLDERS} or _holds_classes(folders["train"])):
+        return Dataset(name, _read_classes(root, root), [])
+    test_folder = next((folders[split] for split in _TEST_FOLDERS if split in folders), None)
+    test = _read_classes(test_folder, root) if test_folder else []
+    dataset = Dataset(name, _read_classes(folders["train"], root), test)
+    if unknown := sorted({sample.label for sample in test} - set(dataset.classes)):
+        raise InputError(f"{test_folder} has classes that {folders['train']} lacks: {', '.join(unknown)}")
+    return dataset
+
+
+def hold_out(dataset: Dataset, share: float, seed: int) -> Dataset:
+    """Test on a seeded `share` of each class's training photos, leaving it at least one to train on.
+
+    Copies of one file stay on the same side, and the choice depends on content alone, not on names.
+    """
+    if not 0 <= share < 1:
+        raise InputError(f"the share to hold out must be at least 0 and below 1, not {share}")
+    draws = {sample: random.Random(f"{seed} {fingerprint(sample.path)}").random() for sample in dataset.train}
+    held: set[float] = set()
+    for label in dataset.classes:
+        distinct = sorted({draw for sample, draw in draws.items() if sample.label == label})
+        count = min(max(round(share * len(distinct)), share > 0), len(distinct) - 1)
+        held.update(distinct[:count])
+    train, test = ([s for s in dataset.train if (draws[s] in held) == side] for side in (False, True))
+    notes = *dataset.notes, f"held out from the training photos ({share:.0%}, dataset.seed={seed})"
+    return replace(dataset, train=train, test=test, notes=notes, held_out=True)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}. Give the data's folder as dataset.root=")
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_stray(path.name))
+
+
+def _holds_classes(folder: Path) -> bool:
+    return bool(_subfolders(folder)) and all(path.parent != folder for path in find_images(folder))
+
+
+def _read_classes(folder: Path, root: Path) -> list[Sample]:
+    samples = [
+        Sample(path, path.relative_to(root).as_posix(), own.name)
+        for own in _subfolders(folder)
+        for path in find_images(own)
+    ]
+    if not samples:
+        raise InputError(f"{folder} should hold one folder of photos for each class, but none has any")
+    return samples

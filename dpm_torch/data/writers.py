@@ -1,0 +1,53 @@
+"""Results, in the formats that other tools read."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from dpm_torch.files import write_atomically
+
+
+class Detections(NamedTuple):
+    """What a detector found in one photo."""
+
+    file_name: str
+    size: tuple[int, int]  # (height, width)
+    found: dict[str, Tensor]
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+
+
+def write_predictions(path: Path, rows: Iterable[tuple[str, str, float]]) -> None:
+    """A CSV of `file_name,label,confidence`."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["file_name", "label", "confidence"])
+    writer.writerows([_as_text(name), _as_text(label), f"{confidence:.6f}"] for name, label, confidence in rows)
+    write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
+
+
+def write_coco(path: Path, classes: Sequence[str], photos: Sequence[Detections]) -> None:
+    """A COCO data set whose annotations have a `score`. All ids count from 1."""
+    images, annotations = [], []
+    for image_id, (file_name, (height, width), found) in enumerate(photos, 1):
+        images.append({"id": image_id, "file_name": file_name, "height": height, "width": width})
+        columns = (found[name].tolist() for name in ("boxes", "scores", "labels"))
+        for (x1, y1, x2, y2), score, label in zip(*columns, strict=True):
+            ids = {"id": len(annotations) + 1, "image_id": image_id, "category_id": label + 1}
+            box = [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)]
+            annotations.append(ids | {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0, "score": score})
+    categories = [{"id": label, "name": name} for label, name in enumerate(classes, 1)]
+    info = {"description": "Model-labelled by dpm_torch"}
+    write_json(path, {"info": info, "images": images, "annotations": annotations, "categories": categories})
+
+
+def _as_text(cell: str) -> str:
+    """Put an apostrophe before what a spreadsheet would run as a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

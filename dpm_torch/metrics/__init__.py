@@ -1,0 +1,1 @@
+"""Figures of merit. Test labels reach nothing else."""

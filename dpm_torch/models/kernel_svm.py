@@ -1,0 +1,32 @@
+"""One-vs-all kernel SVMs over a descriptor of the whole image: the scene baselines."""
+
+import torch
+from torch import Tensor, nn
+
+
+def kernel_matrix(a: Tensor, b: Tensor, gamma: float | None) -> Tensor:
+    """(n, D) and (m, D) -> (n, m): exp(-gamma |a - b|^2), or the histogram intersection if `gamma` is None."""
+    if gamma is None:
+        return (a.sum(1)[:, None] + b.sum(1) - torch.cdist(a, b, p=1)) / 2  # min(x, y) = (x + y - |x - y|) / 2
+    return torch.exp(-gamma * torch.cdist(a, b).square())
+
+
+class KernelSVM(nn.Module):
+    """K classifiers that share their (S, D) support vectors, with (S, K) coefficients and (K,) offsets."""
+
+    vectors: Tensor
+    coefficients: Tensor
+    offsets: Tensor
+
+    def __init__(self, vectors: Tensor, coefficients: Tensor, offsets: Tensor, gamma: float | None) -> None:
+        super().__init__()
+        if vectors.ndim != 2 or coefficients.shape != (len(vectors), len(offsets)):
+            raise ValueError("a kernel SVM needs one coefficient for each support vector and class")
+        self.register_buffer("vectors", vectors)
+        self.register_buffer("coefficients", coefficients)
+        self.register_buffer("offsets", offsets)
+        self.gamma = gamma
+
+    def forward(self, descriptors: Tensor) -> Tensor:
+        """(n, D) -> (n, K) scores."""
+        return kernel_matrix(descriptors, self.vectors, self.gamma) @ self.coefficients + self.offsets

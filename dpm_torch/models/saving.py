@@ -1,0 +1,114 @@
+"""The model file: tensors in safetensors, with everything else as JSON in its header. Nothing is unpickled."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from dpm_torch.errors import InputError
+from dpm_torch.features.extractors import make_extractor
+from dpm_torch.features.layouts import FittedLayout, SlidingLayout
+from dpm_torch.files import write_atomically
+from dpm_torch.models.component import Component
+from dpm_torch.models.dpm import DPM
+from dpm_torch.models.kernel_svm import KernelSVM
+from dpm_torch.models.rules import PlacementRule
+from dpm_torch.models.scene import SceneClassifier
+
+FORMAT_VERSION = 1
+
+Model = DPM | SceneClassifier
+Source = str | PathLike[str]
+
+_LAYOUTS = {"sliding": SlidingLayout, "fitted": FittedLayout}
+
+
+def save(model: Model, path: Source) -> None:
+    """Write a model that `load` reads back whole."""
+    dpm = model.dpm if isinstance(model, SceneClassifier) else model
+    layout = next(name for name, kind in _LAYOUTS.items() if isinstance(dpm.layout, kind))
+    header: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "kind": "dpm",
+        "classes": dpm.classes,
+        "features": dpm.extractor.settings(),
+        "layout": {"name": layout, **asdict(dpm.layout)},
+        "rule": asdict(dpm.rule),
+        "radius": dpm.radius,
+        "components": [component.settings() for component in dpm.components],
+    }
+    tensors = {"thresholds": dpm.thresholds}
+    for index, component in enumerate(dpm.components):
+        tensors |= component.state_dict(prefix=f"components.{index}.")
+    if isinstance(model, SceneClassifier):
+        header |= {"kind": "scene", "baselines": {name: {"gamma": svm.gamma} for name, svm in model.baselines.items()}}
+        tensors |= {"vocabulary": model.vocabulary, "trained_on": model.trained_on}
+        tensors |= model.baselines.state_dict(prefix="baselines.")
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    write_atomically(Path(path), safetensors.torch.save(tensors, {"dpm_torch": json.dumps(header)}))
+
+
+def load(source: Source | Sequence[Source]) -> Model:
+    """Open a `.safetensors` model or a voc-release5 `.mat`, on the CPU. A list of detectors becomes one model."""
+    if not isinstance(source, str | PathLike):
+        models = [load(one) for one in source]
+        return models[0] if len(models) == 1 else _merged(models).eval()
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise InputError(f"there is no model file {path}")
+    if path.suffix.lower() == ".mat":
+        from dpm_torch.models.matlab import import_release5  # SciPy is slow to import
+
+        return import_release5(path).eval()
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads(file.metadata()["dpm_torch"])
+            if header["format_version"] > FORMAT_VERSION:
+                raise InputError(f"{path} has format version {header['format_version']}. Upgrade dpm_torch to open it.")
+            return _built(header, {name: file.get_tensor(name) for name in file.keys()}).eval()  # noqa: SIM118 (no dict)
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged, or is not a dpm_torch model ({type(error).__name__}: {error})") from error
+
+
+def _built(header: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+    layout = dict(header["layout"])
+    dpm = DPM(
+        header["classes"],
+        [Component(**under(f"components.{i}."), **settings) for i, settings in enumerate(header["components"])],
+        make_extractor(**header["features"]),
+        _LAYOUTS[layout.pop("name")](**layout),
+        PlacementRule(**header["rule"]),
+        header["radius"],
+        tensors["thresholds"].tolist(),
+    )
+    if header["kind"] == "dpm":
+        return dpm
+    baselines = {name: KernelSVM(**under(f"baselines.{name}."), **own) for name, own in header["baselines"].items()}
+    return SceneClassifier(dpm, baselines, tensors["vocabulary"], tensors["trained_on"])
+
+
+def _merged(models: Sequence[Model]) -> DPM:
+    dpms = [model for model in models if isinstance(model, DPM)]
+    if not dpms or len(dpms) < len(models):
+        raise InputError("a list of models must hold one or more detectors, and no scene model")
+    if len({repr((dpm.extractor.settings(), dpm.layout, dpm.rule, dpm.radius)) for dpm in dpms}) > 1:
+        raise InputError("these models cannot share a pyramid: their features, levels, rules or radii differ")
+    classes: list[str] = []
+    components = []
+    for dpm in dpms:
+        for component in dpm.components:
+            component.label += len(classes)
+            components.append(component)
+        classes += dpm.classes
+    thresholds = [threshold for dpm in dpms for threshold in dpm.thresholds.tolist()]
+    return DPM(classes, components, dpms[0].extractor, dpms[0].layout, dpms[0].rule, dpms[0].radius, thresholds)

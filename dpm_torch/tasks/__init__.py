@@ -1,0 +1,1 @@
+"""Recipes over the engine and the trainer: what the commands run."""

@@ -1,0 +1,71 @@
+"""Running a saved model on new photos."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dpm_torch.data.images import read_image
+from dpm_torch.data.writers import Detections, write_coco, write_predictions
+from dpm_torch.errors import InputError
+from dpm_torch.models.saving import Model
+from dpm_torch.models.scene import SceneClassifier
+from dpm_torch.progress import progress
+
+_BATCH_PHOTOS = 64
+_BATCH_BYTES = 100_000_000
+
+
+def photo_batches(
+    paths: Sequence[Path], description: str, failures: list[str] | None = None
+) -> Iterator[tuple[list[int], list[Tensor]]]:
+    """Decoded photos and their indices, a bounded number at a time.
+
+    An unreadable photo raises, unless there is a list of `failures` to add its message to.
+    """
+    rows: list[int] = []
+    images: list[Tensor] = []
+    for row, path in enumerate(progress(paths, description)):
+        try:
+            images.append(read_image(path))
+        except InputError as error:
+            if failures is None:
+                raise
+            failures.append(str(error))
+            continue
+        rows.append(row)
+        if len(images) == _BATCH_PHOTOS or sum(image.numel() for image in images) >= _BATCH_BYTES:
+            yield rows, images
+            rows, images = [], []
+    if images:
+        yield rows, images
+
+
+def result_name(model: Model) -> str:
+    """The file that `predict` writes."""
+    return "predictions.csv" if isinstance(model, SceneClassifier) else "annotations.json"
+
+
+@torch.no_grad()
+def predict(
+    model: Model, paths: Sequence[Path], root: Path, threshold: float | None, folder: Path
+) -> tuple[list[Detections], list[str]]:
+    """Label the readable photos, naming them by their path below `root`. Returns the results, and the failures.
+
+    A scene model leaves a photo's label empty if its confidence is not above `threshold`.
+    """
+    is_scene = isinstance(model, SceneClassifier)
+    photos: list[Detections] = []
+    failures: list[str] = []
+    for rows, images in photo_batches(paths, "predicting", failures):
+        for row, image, found in zip(rows, images, model(images, None if is_scene else threshold), strict=True):
+            kept = {name: values[: 1 if is_scene else None].cpu() for name, values in found.items() if name != "parts"}
+            photos.append(Detections(paths[row].relative_to(root).as_posix(), (image.shape[1], image.shape[2]), kept))
+    if is_scene:
+        best = ((name, model.classes[int(found["labels"])], float(found["scores"])) for name, _, found in photos)
+        sure = ((name, label if score > (threshold or 0) else "", score) for name, label, score in best)
+        write_predictions(folder / result_name(model), sure)
+    else:
+        write_coco(folder / result_name(model), model.classes, photos)
+    return photos, failures

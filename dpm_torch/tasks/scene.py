@@ -1,0 +1,196 @@
+"""Training a scene classifier (Pandey and Lazebnik, section 3)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dpm_torch.data.images import fingerprint, read_image
+from dpm_torch.data.samples import Sample
+from dpm_torch.errors import require
+from dpm_torch.features.cache import PyramidCache
+from dpm_torch.features.descriptors import DESCRIPTORS, describe
+from dpm_torch.features.extractors import Extractor
+from dpm_torch.features.layouts import FittedLayout
+from dpm_torch.features.pyramid import ImageLevels
+from dpm_torch.features.spatial_pyramid import dense_sift
+from dpm_torch.models.component import Component
+from dpm_torch.models.dpm import DPM
+from dpm_torch.models.initialisation import with_parts
+from dpm_torch.models.rules import PlacementRule
+from dpm_torch.models.scene import SceneClassifier
+from dpm_torch.progress import progress
+from dpm_torch.tasks.run import Run
+from dpm_torch.training.baselines import fit_kernel_svm, k_means
+from dpm_torch.training.callbacks import RoundProgress, RoundRecorder
+from dpm_torch.training.latent_svm import LatentSVM, fit
+from dpm_torch.training.mining import Positive, Problem
+from dpm_torch.training.settings import SVMSettings
+from dpm_torch.viz.filters import draw_component
+
+CHECKPOINT = "checkpoint.safetensors"
+
+# Each baseline's SVM: its cost, and the sharpness of its Gaussian kernel (None: histogram intersection).
+_KERNEL_SVMS = {"hog": (3.0, 1.0), "gist_grey": (5.0, 2.0), "gist": (5.0, 2.0), "sp": (10.0, None)}
+_VOCABULARY_PHOTOS = 300
+_VOCABULARY_PATCHES = 200  # from each
+
+
+@dataclass
+class Rounds:
+    """How many rounds each stage of training takes."""
+
+    whole_images: int
+    roots: int
+    parts: int
+
+
+@dataclass
+class SceneSettings:
+    """`conf/task/scene.yaml` says what each one does."""
+
+    name: str
+    components: int
+    parts: int
+    root_size: int
+    part_size: int
+    radius: int
+    levels_per_octave: int
+    min_overlap: float
+    fixed_root: bool
+    resolution: int
+    mirror_photos: bool
+    scale_bands: int
+    rounds: Rounds
+    svm: SVMSettings
+    baselines: list[str]
+    words: int
+
+    def __post_init__(self) -> None:
+        least = {"components": 1, "parts": 0, "root_size": 2, "part_size": 1, "radius": 0, "levels_per_octave": 1}
+        for name, bound in (least | {"resolution": 1, "scale_bands": 1, "words": 1}).items():
+            require(getattr(self, name) >= bound, f"task.{name} must be at least {bound}, not {getattr(self, name)}")
+        require(self.part_size <= 2 * self.root_size, "task.part_size can be at most twice task.root_size")
+        require(0.05 <= self.min_overlap <= 1, f"task.min_overlap must be from 0.05 to 1, not {self.min_overlap}")
+        require(min(vars(self.rounds).values()) >= 1, "each stage of task.rounds needs at least one round")
+        require(set(self.baselines) <= set(DESCRIPTORS), f"task.baselines must be among {', '.join(DESCRIPTORS)}")
+
+
+@torch.no_grad()
+def train_scenes(samples: Sequence[Sample], settings: SceneSettings, extractor: Extractor, run: Run) -> SceneClassifier:
+    """The DPM and the baselines, one-vs-all over the samples' classes."""
+    classes = sorted({sample.label for sample in samples})
+    require(
+        len(classes) >= 2, "scene recognition needs photos of at least two classes, each the negatives of the other"
+    )
+    paths = [sample.path for sample in samples]
+    labels = torch.tensor([classes.index(sample.label) for sample in samples])
+
+    vocabulary = _learn_vocabulary(paths, settings.words, run) if "sp" in settings.baselines else torch.zeros(0, 128)
+    names = dict.fromkeys([*settings.baselines, "gist"])  # GIST also starts the components
+    rows = [describe(read_image(path).to(run.device), names, vocabulary) for path in progress(paths, "describing")]
+    descriptors = {name: torch.stack([row.pop(name) for row in rows]) for name in names}
+    baselines = {name: fit_kernel_svm(descriptors[name], labels, *_KERNEL_SVMS[name]) for name in settings.baselines}
+
+    owners, starts = _cluster(descriptors["gist"], labels, settings.components, run.seed)
+    dpm = _train_dpm(_Photos(paths, labels, starts), classes, owners, settings, extractor.to(run.device), run)
+    trained_on = torch.tensor([fingerprint(path) for path in paths]).unique()
+    return SceneClassifier(dpm, baselines, vocabulary, trained_on).to(run.device)
+
+
+def _learn_vocabulary(paths: list[Path], words: int, run: Run) -> Tensor:
+    generator = torch.Generator().manual_seed(run.seed)
+    patches = []
+    for index in torch.randperm(len(paths), generator=generator)[:_VOCABULARY_PHOTOS].tolist():
+        found = dense_sift(read_image(paths[index]).to(run.device)).flatten(0, 1)
+        patches.append(found[torch.randperm(len(found), generator=generator)[:_VOCABULARY_PATCHES]])
+    return k_means(torch.cat(patches), words, run.seed)[0]
+
+
+def _cluster(gists: Tensor, labels: Tensor, count: int, seed: int) -> tuple[list[int], list[int]]:
+    """Split each class by GIST. Returns the class of each component, and the component that each photo starts in."""
+    owners: list[int] = []
+    starts = torch.zeros_like(labels)
+    for label in labels.unique().tolist():
+        centres, clusters = k_means(gists[labels == label], count, seed, restarts=5)
+        starts[labels == label] = len(owners) + clusters
+        owners += [label] * len(centres)
+    return owners, starts.tolist()
+
+
+@dataclass(frozen=True)
+class _Photos:
+    paths: list[Path]
+    labels: Tensor
+    starts: list[int]  # the component that each starts in
+
+
+def _train_dpm(
+    photos: _Photos, classes: list[str], owners: list[int], settings: SceneSettings, extractor: Extractor, run: Run
+) -> DPM:
+    """Section 3.1: a linear SVM on whole images, then roots that move, then parts."""
+    cover = 1.0 if settings.fixed_root else settings.min_overlap
+    layout = FittedLayout(settings.root_size, settings.levels_per_octave, cover, settings.resolution)
+    rule = PlacementRule(inside_image=True, min_image_overlap=cover, fixed=settings.fixed_root)
+    callbacks = [RoundProgress(), RoundRecorder(run.writer, run.folder / CHECKPOINT)]
+
+    def trained(components: list[Component], stage: str, levels: FittedLayout, rounds: int) -> DPM:
+        dpm = DPM(classes, components, extractor, layout, rule, settings.radius).to(run.device)
+        if run.compiled:
+            dpm.compile()
+        cache = PyramidCache(run.cache, extractor, levels, read_image, run.compiled)
+        bands = 1 if levels.whole_image or settings.fixed_root else settings.scale_bands
+        problem = _problem(photos, cache, rule, settings.mirror_photos, bands, pinned=levels.whole_image)
+        svm = replace(settings.svm, positive_weight=settings.svm.positive_weight / bands)
+        fit(LatentSVM(dpm, problem, svm, stage, run.seed), rounds, callbacks)
+        return dpm
+
+    blank = torch.zeros(settings.root_size, settings.root_size, extractor.channels)
+    roots = [Component(blank, label=label) for label in owners]
+    dpm = trained(roots, "whole images", replace(layout, whole_image=True), settings.rounds.whole_images)
+    # Without parts the roots get the parts' rounds, so that the ablation compares models and not schedules.
+    dpm = trained(dpm.components, "roots", layout, settings.rounds.roots + settings.rounds.parts * (not settings.parts))
+    if settings.parts:
+        generator, size = torch.Generator().manual_seed(run.seed), (settings.part_size, settings.part_size)
+        stars = [with_parts(component, settings.parts, size, generator) for component in dpm.components]
+        dpm = trained(stars, "parts", layout, settings.rounds.parts)
+    for label, name in enumerate(classes):
+        pictures = [draw_component(c, dpm.radius) for c in dpm.components if c.label == label]
+        run.writer.add_image(f"weights/{name}", torch.cat(pictures, 1))
+    return dpm
+
+
+def _problem(
+    photos: _Photos, cache: PyramidCache, rule: PlacementRule, mirror: bool, bands: int, pinned: bool
+) -> Problem:
+    """Each photo is a positive of its class and a negative of the others; `pinned` to its starting component.
+
+    With `mirror`, so is its mirror image, and the rounds mine the two by turns. A positive gives one example in each
+    of `bands` bands of its pyramid's levels: left free, it would keep for good the scale that it was first learned at.
+    """
+    count, sides = len(photos.paths), range(1 + mirror)
+    # What the trainer sees as images: (photo, mirrored, band). The first ones have all levels, and are the negatives.
+    images = [(photo, side, band) for band in (None, *range(bands)) for side in sides for photo in range(count)]
+
+    def levels(image: int) -> ImageLevels:
+        photo, mirrored, band = images[image]
+        size, own = cache[photos.paths[photo]]
+        if band is not None:
+            first = band * len(own) // bands
+            own = own[first : max((band + 1) * len(own) // bands, first + 1)]
+        if mirrored:
+            flip = cache.extractor.mirror
+            own = [level._replace(roots=flip(level.roots), parts=flip(level.parts)) for level in own]
+        return ImageLevels(size, own)
+
+    labels = photos.labels.tolist()
+    positives = [
+        Positive(image, labels[photo], photos.starts[photo] if pinned else None)
+        for image, (photo, _, band) in enumerate(images)
+        if band is not None
+    ]
+    negatives = (photos.labels[:, None] != photos.labels.unique()).repeat(len(images) // count, 1)
+    turns = [torch.arange(count) + count * ((torch.arange(count) + side) % len(sides)) for side in sides]
+    return Problem(levels, positives, negatives, rule, rule, turns)

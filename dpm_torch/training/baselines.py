@@ -1,0 +1,43 @@
+"""Fitting what the scene baselines need: kernel SVMs and k-means, both from scikit-learn."""
+
+import warnings
+
+import numpy as np
+import torch
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.svm import SVC
+from torch import Tensor
+
+from dpm_torch.models.kernel_svm import KernelSVM, kernel_matrix
+
+
+def fit_kernel_svm(descriptors: Tensor, labels: Tensor, cost: float, sharpness: float | None) -> KernelSVM:
+    """One-vs-all SVMs on (n, D) descriptors.
+
+    The kernel is Gaussian, with gamma = `sharpness` over the mean squared distance between descriptors, or the
+    histogram intersection if `sharpness` is None.
+    """
+    spread = 2 * float(descriptors.var(0, correction=0).sum())
+    gamma = None if sharpness is None else sharpness / max(spread, 1e-12)
+    gram = kernel_matrix(descriptors, descriptors, gamma).cpu().double().numpy()
+    classes = int(labels.max()) + 1
+    coefficients, offsets = np.zeros((len(labels), classes)), np.zeros(classes)
+    for label in range(classes):
+        svm = SVC(C=cost, kernel="precomputed").fit(gram, (labels == label).cpu().numpy())
+        coefficients[svm.support_, label], offsets[label] = svm.dual_coef_[0], svm.intercept_[0]
+    used = np.flatnonzero(coefficients.any(1))
+    return KernelSVM(
+        descriptors[used], descriptors.new_tensor(coefficients[used]), descriptors.new_tensor(offsets), gamma
+    )
+
+
+def k_means(points: Tensor, count: int, seed: int, restarts: int = 1) -> tuple[Tensor, Tensor]:
+    """The centres of at most `count` clusters of (n, D) points, and each point's cluster. No cluster is empty."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # too few distinct points: the spare clusters are dropped
+        fitted = KMeans(min(count, len(points)), n_init=restarts, max_iter=30, random_state=seed).fit(
+            points.cpu().numpy()
+        )
+    used, clusters = np.unique(fitted.labels_, return_inverse=True)
+    return points.new_tensor(fitted.cluster_centers_[used]), torch.from_numpy(clusters)

@@ -1,0 +1,134 @@
+"""The example cache: the feature vectors that each component is currently trained on, in half precision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+
+import torch
+from torch import Tensor
+
+from dpm_torch.models.component import Component
+from dpm_torch.training.priors import Prior
+from dpm_torch.training.settings import SVMSettings
+from dpm_torch.training.solver import Block, Solution, solve
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """n placements of one component."""
+
+    features: Tensor  # (n, D)
+    examples: Tensor  # (n,): -1 - its number for a positive, and the window's number for a negative
+    keys: Tensor  # (n,): equal for equal placements
+    multipliers: Tensor  # (n,): from the last solution
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, rows: Tensor) -> "Vectors":
+        return Vectors(*(getattr(self, f.name)[rows] for f in fields(self)))
+
+    @staticmethod
+    def joined(pieces: Sequence["Vectors"]) -> "Vectors":
+        return Vectors(*(torch.cat([getattr(piece, f.name) for piece in pieces]) for f in fields(Vectors)))
+
+
+class ClassExamples:
+    """One class's cache, by component. It holds `cache_size` negatives at most, and half as many again new ones."""
+
+    def __init__(self, components: dict[int, Component], settings: SVMSettings) -> None:
+        self.components, self.capacity = components, settings.cache_size
+        self.costs = settings.cost * settings.positive_weight, settings.cost
+        self.priors = {
+            i: Prior(c, settings.deformation_regularisation, settings.smoothing) for i, c in components.items()
+        }
+        self.solved = {i: component.weights().flat().detach() for i, component in components.items()}
+        self.pieces: dict[int, list[Vectors]] = {}
+        self.new_negatives = self.support_vectors = 0
+        self.objective = self.hinge = 0.0
+
+    @property
+    def is_full(self) -> bool:
+        return self.new_negatives >= self.capacity // 2
+
+    def count(self, sign: int) -> int:
+        """How many positive (+1) or negative (-1) vectors there are."""
+        return sum(int((_signs(piece) == sign).sum()) for pieces in self.pieces.values() for piece in pieces)
+
+    def add_negatives(self, component: int, vectors: Vectors) -> None:
+        self._add(component, vectors)
+        self.new_negatives += len(vectors)
+
+    def replace_positives(self, positives: dict[int, list[Vectors]]) -> None:
+        """Swap in relabelled positives. Each inherits its multiplier, as the solver's warm start."""
+        inherited = {}
+        for pieces in self.pieces.values():
+            for i, piece in enumerate(pieces):
+                old = piece.examples < 0
+                inherited |= dict(zip(piece.examples[old].tolist(), piece.multipliers[old].tolist(), strict=True))
+                pieces[i] = piece[~old]
+        for component, pieces in positives.items():
+            new = Vectors.joined(pieces)
+            new.multipliers.copy_(torch.tensor([inherited.get(example, 0.0) for example in new.examples.tolist()]))
+            self._add(component, new)
+
+    def _add(self, component: int, vectors: Vectors) -> None:
+        features = self.priors[component].smooth(vectors.features).half()
+        self.pieces.setdefault(component, []).append(replace(vectors, features=features))
+
+    def blocks(self) -> dict[int, Block]:
+        """The solver's view of each component that has vectors, without repeats."""
+        blocks = {}
+        for index, pieces in self.pieces.items():
+            # Duplicates go before the features are joined, so that those are copied only once.
+            keys = torch.cat([piece.keys for piece in pieces])
+            ordered, order = keys.sort(stable=True)
+            fresh = torch.ones_like(keys, dtype=torch.bool)
+            fresh[order[1:]] = ordered[1:] != ordered[:-1]
+            masks = fresh.split([len(piece) for piece in pieces])
+            vectors = Vectors.joined([p if mask.all() else p[mask] for p, mask in zip(pieces, masks, strict=True)])
+            pieces[:] = [vectors]
+            if len(vectors):
+                costs, prior = torch.where(vectors.examples < 0, *self.costs), self.priors[index]
+                known = vectors.features, _signs(vectors), vectors.examples, costs, vectors.multipliers
+                blocks[index] = Block(*known, self.solved[index], prior.regularisation, prior.lower_bounds)
+        return blocks
+
+    def accept(self, solved: Sequence[int], solution: Solution) -> None:
+        """Take the new weights. Keep the positives, the support vectors, and the next hardest up to half the room."""
+        hardness = []
+        for index, weights, multipliers, margins in zip(solved, *solution[:3], strict=True):
+            self.solved[index] = weights
+            self.components[index].set_weights(self.priors[index].smooth(weights[None])[0])
+            [vectors] = self.pieces[index]
+            vectors.multipliers.copy_(multipliers)
+            rank = torch.where(multipliers > 0, multipliers, -margins.clamp(min=0))
+            hardness.append(rank.masked_fill(vectors.examples < 0, torch.inf))
+        ranks = torch.cat(hardness)
+        positives = int(ranks.isinf().sum())
+        self.support_vectors = int((ranks > 0).sum()) - positives
+        room = positives + min(max(self.support_vectors, self.capacity // 2), self.capacity)
+        keep = torch.zeros_like(ranks, dtype=torch.bool)
+        keep[ranks.argsort(descending=True, stable=True)[:room]] = True
+        for index, mask in zip(solved, keep.split([len(rank) for rank in hardness]), strict=True):
+            self.pieces[index] = [self.pieces[index][0][mask]]
+        self.new_negatives, self.objective, self.hinge = 0, solution.objective, solution.hinge
+
+
+def optimise(caches: Sequence[ClassExamples], tolerance: float) -> None:
+    """Minimise each class's objective on its cache, as many classes at a time as suits the device."""
+    waiting: list[tuple[ClassExamples, dict[int, Block]]] = []
+    for cache in caches:
+        if blocks := cache.blocks():
+            waiting.append((cache, blocks))
+        features = [block.features for _, own in waiting for block in own.values()]
+        # Gram matrices should fit in a CPU's last cache, but a GPU needs many to be kept busy.
+        budget = 2e6 if features and features[0].is_cpu else 1e8
+        if waiting and (cache is caches[-1] or sum(len(matrix) ** 2 for matrix in features) >= budget):
+            solutions = solve([list(own.values()) for _, own in waiting], tolerance)
+            for (solved, own), solution in zip(waiting, solutions, strict=True):
+                solved.accept(list(own), solution)
+            waiting = []
+
+
+def _signs(vectors: Vectors) -> Tensor:
+    return torch.where(vectors.examples < 0, 1, -1)

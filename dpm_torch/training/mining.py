@@ -1,0 +1,93 @@
+"""The two searches of latent SVM training: the best placement in each positive, and hard windows in negatives."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpm_torch.features.pyramid import ImageLevels, in_batches
+from dpm_torch.models.dpm import DPM
+from dpm_torch.models.placements import Placements
+from dpm_torch.models.rules import PlacementRule
+from dpm_torch.models.scoring import RootScores
+from dpm_torch.training.examples import Vectors
+
+HARD_SCORE = -1.002  # just inside the margin, as in voc-release5
+
+
+class Positive(NamedTuple):
+    """An image that holds a class. Everything not given here is latent."""
+
+    image: int
+    label: int
+    component: int | None = None
+    box: tuple[float, float, float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a task asks of the latent SVM."""
+
+    levels: Callable[[int], ImageLevels]  # the pyramid of each of I images
+    positives: Sequence[Positive]
+    negatives: Tensor  # (I, K) bool: the classes that each image lacks
+    positive_rule: PlacementRule
+    negative_rule: PlacementRule
+    turns: Sequence[Tensor]  # sets of images, which the rounds mine in turn
+
+
+def relabel_positives(model: DPM, problem: Problem, label: int) -> dict[int, list[Vectors]]:
+    """The best allowed placement of each of a class's positives, by component. One that allows none is left out."""
+    [bank] = model.banks([label])
+    numbers = [number for number, positive in enumerate(problem.positives) if positive.label == label]
+    pyramids = ((number, problem.levels(problem.positives[number].image)) for number in numbers)
+    found: dict[int, list[Vectors]] = {}
+    for batch, levels in in_batches(pyramids, 4 * model.batch_cells):  # one class's responses are small
+        positives = [problem.positives[number] for number in batch]
+        boxes = bank.roots.new_tensor([p.box for p in positives]) if problem.positive_rule.min_box_overlap else None
+        scored = model.search(model.pack(levels), bank, problem.positive_rule, boxes)
+        given = bank.components.new_tensor([-1 if p.component is None else p.component for p in positives])
+        given = given[scored.pyramid.images[scored.levels], None]
+        scored.scores.masked_fill_((given >= 0) & (given != bank.components), -torch.inf)
+        best = scored.best()
+        examples = -1 - best.images.new_tensor(batch)[best.images]
+        for component, vectors in _vectors(best, examples, _hash(examples, best.views, _windows(best, examples))):
+            found.setdefault(component, []).append(vectors)
+    return found
+
+
+def hard_negatives(
+    scored: RootScores, images: Tensor, negatives: Tensor, thresholds: Tensor, per_image: int
+) -> Iterator[tuple[int, Vectors]]:
+    """Each view's `per_image` best windows in each negative image, if they score above its component's threshold.
+
+    Every allowed window is an example with a hinge of its own. Neighbouring windows are so alike that pushing down the
+    worst few usually settles the rest; those that it does not are the worst few of a later round.
+    """
+    bank = scored.bank
+    table, firsts = scored.by_image(scored.scores)  # (B, n, V)
+    scores, rows = table.topk(min(per_image, table.shape[1]), dim=1)
+    hard = (scores > thresholds[bank.components]) & negatives[:, None, bank.labels]
+    batch, _, views = hard.nonzero().unbind(1)
+    placed = scored.place(firsts[batch] + rows[hard], views)
+    windows = _windows(placed, images[batch])
+    return _vectors(placed, windows, _hash(windows, bank.twins[views], *placed.displacements.flatten(1).T))
+
+
+def _vectors(placed: Placements, examples: Tensor, keys: Tensor) -> Iterator[tuple[int, Vectors]]:
+    for component, rows, features in placed.features():
+        yield component, Vectors(features, examples[rows], keys[rows], features.new_zeros(len(rows)))
+
+
+def _windows(placed: Placements, images: Tensor) -> Tensor:
+    return _hash(images, placed.pyramid.ranks[placed.levels], *placed.cells.T)
+
+
+def _hash(*columns: Tensor) -> Tensor:
+    """A non-negative 63-bit number for each row of integers."""
+    value = torch.zeros_like(columns[0])
+    for column in columns:
+        value = (value + column) * 6364136223846793005 + 1442695040888963407
+    return value & (2**63 - 1)
