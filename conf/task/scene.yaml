@@ -20,7 +20,7 @@ rounds:  # of relabelling and mining, in each stage
   parts: 4
 
 svm:
-  cost: 0.004  # C: the weight of each negative window's hinge
+  cost: 0.006  # C: the weight of each negative window's hinge
   positive_weight: 5  # J: a positive photo's hinge weighs J times as much
   deformation_regularisation: 100  # against 1 for the filters
   smoothing: 0.5  # how far neighbouring cells of a filter are expected to agree, from 0 to 1

@@ -51,3 +51,7 @@ def train(config: DictConfig) -> None:
 
 def main() -> None:
     run_program("train", train)
+
+
+if __name__ == "__main__":
+    main()

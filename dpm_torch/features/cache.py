@@ -18,7 +18,7 @@ _FORMAT = 1  # raise it whenever the same settings would give other features
 
 
 class PyramidCache:
-    """`cache[path]` is that image's pyramid, on the CPU. A first visit returns the same rounded values as later ones."""
+    """`cache[path]` is that image's pyramid, on the CPU. A first visit returns the same rounded values too."""
 
     def __init__(
         self, folder: Path, extractor: Extractor, layout: Layout, read: Callable[[Path], Tensor], compiled: bool = False

@@ -19,6 +19,7 @@ LENGTH = sum(ORIENTATIONS) * GRID**2  # 320, for each channel
 
 _PADDED = SIDE + 2 * MARGIN
 _SUBSAMPLING = (2, 4, 4)  # of each scale's responses, as far as its band allows
+_LEAST_CONTRAST = 0.05  # in log intensity; anything fainter is not amplified
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -61,7 +62,7 @@ def gist(image: Tensor) -> tuple[Tensor, Tensor]:
     # Remove slow changes of the log intensity, then divide by the local contrast.
     maps = F.pad(channels.log1p(), (MARGIN,) * 4, mode="reflect")
     maps = maps - blur(maps)
-    maps = maps / (0.2 + blur(maps.square()).abs().sqrt())
+    maps = maps / (_LEAST_CONTRAST + blur(maps.square()).abs().sqrt())
     spectrum = torch.fft.fft2(maps).flatten(1)
     pooled = []
     for scale, step in enumerate(_SUBSAMPLING):
@@ -70,6 +71,7 @@ def gist(image: Tensor) -> tuple[Tensor, Tensor]:
         inner = slice(MARGIN // step, -MARGIN // step)
         waves = torch.fft.ifft2(band)[..., inner, inner]
         energy = (waves.real.square() + waves.imag.square()).sqrt()
-        pooled.append(energy.unflatten(2, (GRID, -1)).mean(3).unflatten(3, (GRID, -1)).mean(4).flatten(1))
+        # Votes are shared between neighbouring cells, so that a small shift makes a small change.
+        pooled.append(F.interpolate(energy, (GRID, GRID), mode="bilinear", antialias=True).flatten(1))
     descriptors = torch.cat(pooled, 1).expand(4, -1)
     return descriptors[0], descriptors[1:].flatten()

@@ -19,12 +19,12 @@ LEVEL_WEIGHTS = (0.25, 0.25, 0.5)
 def _descriptor(device: torch.device) -> nn.Module:
     from kornia.feature import DenseSIFTDescriptor  # kornia takes a second to import, and detectors never need it
 
-    return DenseSIFTDescriptor(spatial_bin_size=4, stride=8, padding=0).to(device)
+    return DenseSIFTDescriptor(spatial_bin_size=4, stride=4, padding=0).to(device)
 
 
 @torch.no_grad()
 def dense_sift(image: Tensor) -> Tensor:
-    """(h, w, 128) RootSIFT of 16-pixel patches, 8 pixels apart, of a (3, H, W) image."""
+    """(h, w, 128) RootSIFT of 16-pixel patches, 4 pixels apart, of a (3, H, W) image."""
     grey = to_grey(to_pixels(without_repeated_channels(image))) / 255
     scale = min(MAX_SIDE / max(grey.shape), 1)
     height, width = (max(round_half_up(side * scale), MIN_SIDE) for side in grey.shape[1:])

@@ -12,16 +12,23 @@ def kernel_matrix(a: Tensor, b: Tensor, gamma: float | None) -> Tensor:
 
 
 class KernelSVM(nn.Module):
-    """K classifiers that share their (S, D) support vectors, with (S, K) coefficients and (K,) offsets."""
+    """K classifiers that share their (S, D) support vectors, with (S, K) coefficients and (K,) offsets.
 
+    Descriptors are multiplied by the (D,) `scales` first; the support vectors already are.
+    """
+
+    scales: Tensor
     vectors: Tensor
     coefficients: Tensor
     offsets: Tensor
 
-    def __init__(self, vectors: Tensor, coefficients: Tensor, offsets: Tensor, gamma: float | None) -> None:
+    def __init__(
+        self, scales: Tensor, vectors: Tensor, coefficients: Tensor, offsets: Tensor, gamma: float | None
+    ) -> None:
         super().__init__()
         if vectors.ndim != 2 or coefficients.shape != (len(vectors), len(offsets)):
             raise ValueError("a kernel SVM needs one coefficient for each support vector and class")
+        self.register_buffer("scales", scales)
         self.register_buffer("vectors", vectors)
         self.register_buffer("coefficients", coefficients)
         self.register_buffer("offsets", offsets)
@@ -29,4 +36,4 @@ class KernelSVM(nn.Module):
 
     def forward(self, descriptors: Tensor) -> Tensor:
         """(n, D) -> (n, K) scores."""
-        return kernel_matrix(descriptors, self.vectors, self.gamma) @ self.coefficients + self.offsets
+        return kernel_matrix(descriptors * self.scales, self.vectors, self.gamma) @ self.coefficients + self.offsets

@@ -1,6 +1,6 @@
 """Training a scene classifier (Pandey and Lazebnik, section 3)."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,7 +35,7 @@ CHECKPOINT = "checkpoint.safetensors"
 # Each baseline's SVM: its cost, and the sharpness of its Gaussian kernel (None: histogram intersection).
 _KERNEL_SVMS = {"hog": (3.0, 1.0), "gist_grey": (5.0, 2.0), "gist": (5.0, 2.0), "sp": (10.0, None)}
 _VOCABULARY_PHOTOS = 300
-_VOCABULARY_PATCHES = 200  # from each
+_VOCABULARY_PATCHES = 130  # from each
 
 
 @dataclass
@@ -90,11 +90,13 @@ def train_scenes(samples: Sequence[Sample], settings: SceneSettings, extractor: 
 
     vocabulary = _learn_vocabulary(paths, settings.words, run) if "sp" in settings.baselines else torch.zeros(0, 128)
     names = dict.fromkeys([*settings.baselines, "gist"])  # GIST also starts the components
-    rows = [describe(read_image(path).to(run.device), names, vocabulary) for path in progress(paths, "describing")]
-    descriptors = {name: torch.stack([row.pop(name) for row in rows]) for name in names}
-    baselines = {name: fit_kernel_svm(descriptors[name], labels, *_KERNEL_SVMS[name]) for name in settings.baselines}
+    descriptors = _describe(paths, names, vocabulary, settings.mirror_photos, run)
+    truth = labels.repeat(1 + settings.mirror_photos)
+    baselines = {name: fit_kernel_svm(descriptors[name], truth, *_KERNEL_SVMS[name]) for name in settings.baselines}
 
-    owners, starts = _cluster(descriptors["gist"], labels, settings.components, run.seed)
+    gists = descriptors["gist"].unflatten(0, (-1, len(paths))).mean(0)  # a photo and its mirror image start together
+    del descriptors
+    owners, starts = _cluster(gists, labels, settings.components, run.seed)
     dpm = _train_dpm(_Photos(paths, labels, starts), classes, owners, settings, extractor.to(run.device), run)
     trained_on = torch.tensor([fingerprint(path) for path in paths]).unique()
     return SceneClassifier(dpm, baselines, vocabulary, trained_on).to(run.device)
@@ -107,6 +109,19 @@ def _learn_vocabulary(paths: list[Path], words: int, run: Run) -> Tensor:
         found = dense_sift(read_image(paths[index]).to(run.device)).flatten(0, 1)
         patches.append(found[torch.randperm(len(found), generator=generator)[:_VOCABULARY_PATCHES]])
     return k_means(torch.cat(patches), words, run.seed)[0]
+
+
+def _describe(
+    paths: list[Path], names: Collection[str], vocabulary: Tensor, mirror: bool, run: Run
+) -> dict[str, Tensor]:
+    """The descriptors of the photos, followed with `mirror` by those of their mirror images."""
+    rows: list[list[dict[str, Tensor]]] = [[], []]
+    for path in progress(paths, "describing"):
+        image = read_image(path).to(run.device)
+        rows[0].append(describe(image, names, vocabulary))
+        if mirror:
+            rows[1].append(describe(image.flip(-1), names, vocabulary))
+    return {name: torch.stack([row.pop(name) for row in rows[0] + rows[1]]) for name in names}
 
 
 def _cluster(gists: Tensor, labels: Tensor, count: int, seed: int) -> tuple[list[int], list[int]]:

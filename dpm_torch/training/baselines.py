@@ -15,11 +15,14 @@ from dpm_torch.models.kernel_svm import KernelSVM, kernel_matrix
 def fit_kernel_svm(descriptors: Tensor, labels: Tensor, cost: float, sharpness: float | None) -> KernelSVM:
     """One-vs-all SVMs on (n, D) descriptors.
 
-    The kernel is Gaussian, with gamma = `sharpness` over the mean squared distance between descriptors, or the
-    histogram intersection if `sharpness` is None.
+    If `sharpness` is None the kernel is the histogram intersection. Otherwise it is Gaussian on standardised
+    descriptors, with gamma = `sharpness` over their mean squared distance.
     """
-    spread = 2 * float(descriptors.var(0, correction=0).sum())
-    gamma = None if sharpness is None else sharpness / max(spread, 1e-12)
+    scales, gamma = torch.ones_like(descriptors[0]), None
+    if sharpness is not None:
+        deviations = descriptors.std(0, correction=0)
+        scales = 1 / deviations.clamp(min=0.01 * float(deviations.mean()) + 1e-6)
+        descriptors, gamma = descriptors * scales, sharpness / (2 * len(scales))
     gram = kernel_matrix(descriptors, descriptors, gamma).cpu().double().numpy()
     classes = int(labels.max()) + 1
     coefficients, offsets = np.zeros((len(labels), classes)), np.zeros(classes)
@@ -27,9 +30,8 @@ def fit_kernel_svm(descriptors: Tensor, labels: Tensor, cost: float, sharpness: 
         svm = SVC(C=cost, kernel="precomputed").fit(gram, (labels == label).cpu().numpy())
         coefficients[svm.support_, label], offsets[label] = svm.dual_coef_[0], svm.intercept_[0]
     used = np.flatnonzero(coefficients.any(1))
-    return KernelSVM(
-        descriptors[used], descriptors.new_tensor(coefficients[used]), descriptors.new_tensor(offsets), gamma
-    )
+    fitted = descriptors.new_tensor(coefficients[used]), descriptors.new_tensor(offsets)
+    return KernelSVM(scales, descriptors[used], *fitted, gamma)
 
 
 def k_means(points: Tensor, count: int, seed: int, restarts: int = 1) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,8 @@
 """The hinge-loss optimizer over fixed latent assignments.
 
-For each class, over the weights w of its components, it minimises
+For each class, over its components' weights w >= lower bounds, it minimises
 
-    1/2 sum_d regularisation[d] w[d]^2  +  sum_examples cost * max(0, max_vectors 1 - sign * w . x),    w >= lower bounds.
+    1/2 sum_d regularisation[d] w[d]^2  +  sum_examples cost * max(0, max_vectors 1 - sign * w . x).
 
 An example may hold several vectors, in any of the components. Mining leaves far fewer vectors than weights, so the
 solver works on the dual, whose iterations cost a product with each component's Gram matrix and never touch the
