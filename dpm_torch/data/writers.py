@@ -35,7 +35,8 @@ def write_predictions(path: Path, rows: Iterable[tuple[str, str, float]]) -> Non
 
 def write_coco(path: Path, classes: Sequence[str], photos: Sequence[Detections]) -> None:
     """A COCO data set whose annotations have a `score`. All ids count from 1."""
-    images, annotations = [], []
+    images = []
+    annotations: list[dict[str, Any]] = []
     for image_id, (file_name, (height, width), found) in enumerate(photos, 1):
         images.append({"id": image_id, "file_name": file_name, "height": height, "width": width})
         columns = (found[name].tolist() for name in ("boxes", "scores", "labels"))

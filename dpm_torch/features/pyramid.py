@@ -33,6 +33,11 @@ class ImageLevels(NamedTuple):
     def cells(self) -> int:
         return sum(level.parts.shape[0] * level.parts.shape[1] for level in self.levels)
 
+    def split(self, cells: int) -> list["ImageLevels"]:
+        """Runs of levels that each have about `cells` part cells or more, or else the whole."""
+        singles = ((level, ImageLevels(self.size, [level])) for level in self.levels)
+        return [ImageLevels(self.size, levels) for levels, _ in in_batches(singles, cells)]
+
 
 def extract_levels(
     image: Tensor, extractor: Extractor, layout: Layout, first_octave: int = 0, compiled: bool = False
@@ -47,12 +52,22 @@ def extract_levels(
 
 @dataclass(frozen=True)
 class Canvas:
-    """Many feature maps side by side, each with its own padding."""
+    """Many feature maps side by side, with just enough padding between them for a filter that straddles an edge.
+
+    A filter that lies wholly in a map's padding always sees the same thing, so one blank tile stands for all of those.
+    """
 
     features: Tensor  # (H, W, C)
-    corners: Tensor  # (L, 2): where each map's top-left cell lies; always even
+    corners: Tensor  # (L, 2): where each map's top-left cell lies
     shapes: Tensor  # (L, 2)
     slots: list[tuple[int, int, int, int]]  # the same (y, x, h, w), on the host
+    margin: Size  # of padding, before and after each map
+    blank: Size  # the blank tile's corner. It is one cell wider than the largest filter.
+
+    def locate(self, levels: Tensor, cells: Tensor) -> Tensor:
+        """Where on the canvas to find windows whose corners are the (..., 2) `cells` of (...) `levels`."""
+        near = ((cells >= -cells.new_tensor(self.margin)) & (cells < self.shapes[levels])).all(-1, keepdim=True)
+        return torch.where(near, self.corners[levels] + cells, cells.new_tensor(self.blank))
 
 
 @dataclass(frozen=True)
@@ -68,13 +83,13 @@ class Pyramid:
     image_sizes: Tensor  # (B, 2)
 
 
-def pack(images: Sequence[ImageLevels], outside: Tensor, padding: Size = (0, 0), gap: int = 0) -> Pyramid:
-    """Lay out levels on `outside`'s device, each with `padding` cells of it all round, and `gap` more between."""
+def pack(images: Sequence[ImageLevels], outside: Tensor, padding: Size, root_size: Size, part_size: Size) -> Pyramid:
+    """Lay out levels on `outside`'s device, for filters up to the given sizes that reach `padding` cells into it."""
     levels = [level for image in images for level in image.levels]
     device = outside.device
     return Pyramid(
-        roots=_paint([level.roots for level in levels], outside, padding, 0),
-        parts=_paint([level.parts for level in levels], outside, padding, gap),
+        roots=_paint([level.roots for level in levels], outside, padding, root_size),
+        parts=_paint([level.parts for level in levels], outside, padding, part_size),
         images=torch.tensor([i for i, image in enumerate(images) for _ in image.levels], device=device),
         ranks=torch.tensor([rank for image in images for rank in range(len(image.levels))], device=device),
         strides=torch.tensor([level.stride for level in levels], dtype=torch.float, device=device),
@@ -83,20 +98,17 @@ def pack(images: Sequence[ImageLevels], outside: Tensor, padding: Size = (0, 0),
     )
 
 
-def _even(value: int) -> int:
-    return value + value % 2
-
-
-def _paint(maps: Sequence[Tensor], outside: Tensor, padding: Size, gap: int) -> Canvas:
-    top, left = _even(padding[0]), _even(padding[1])
-    tiles = [(_even(top + m.shape[0] + padding[0] + gap), _even(left + m.shape[1] + padding[1] + gap)) for m in maps]
-    size, corners = shelve(tiles)
-    features = outside.expand(*size, -1).clone()
+def _paint(maps: Sequence[Tensor], outside: Tensor, padding: Size, size: Size) -> Canvas:
+    top, left = min(padding[0], size[0] - 1), min(padding[1], size[1] - 1)
+    # A tile has its margin in front. The one behind is the next tile's, or the canvas's own.
+    tiles = [(top + m.shape[0], left + m.shape[1]) for m in maps]
+    (height, width), [*corners, blank] = shelve([*tiles, (size[0], size[1] + 1)])
+    features = outside.expand(height + top, width + left, -1).clone()
     slots = [(y + top, x + left, m.shape[0], m.shape[1]) for (y, x), m in zip(corners, maps, strict=True)]
     for (y, x, h, w), m in zip(slots, maps, strict=True):
         features[y : y + h, x : x + w] = m
     table = torch.tensor(slots, device=outside.device)
-    return Canvas(features, table[:, :2], table[:, 2:], slots)
+    return Canvas(features, table[:, :2], table[:, 2:], slots, (top, left), blank)
 
 
 def shelve(tiles: Sequence[Size]) -> tuple[Size, list[Size]]:
@@ -104,7 +116,8 @@ def shelve(tiles: Sequence[Size]) -> tuple[Size, list[Size]]:
     order = sorted(range(len(tiles)), key=lambda i: tiles[i], reverse=True)
 
     def fill(width: int) -> tuple[Size, list[Size]]:
-        corners, shelves, height = [(0, 0)] * len(tiles), [], 0
+        corners, height = [(0, 0)] * len(tiles), 0
+        shelves: list[list[int]] = []  # each one's top, and how much of its width is used
         for i in order:
             shelf = next((shelf for shelf in shelves if shelf[1] + tiles[i][1] <= width), None)
             if shelf is None:

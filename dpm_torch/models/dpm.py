@@ -87,11 +87,17 @@ class DPM(nn.Module):
         (N, P, 4) are not clipped, and are NaN where a class has fewer than P.
         """
         thresholds = self.thresholds if threshold is None else torch.full_like(self.thresholds, threshold)
-        pieces: list[list[Found]] = [[] for _ in images]
+        candidates: list[list[tuple[Placements, Tensor]]] = [[] for _ in images]
+        results: list[Found] = []
         for indices, scored in self._search(images):
-            for image, found in self._detect(scored, thresholds):
-                pieces[indices[image]].append(found)
-        return [self._joined(piece) for piece in pieces]
+            while len(results) < indices[0]:  # finish the images before this batch, and free their pyramids
+                results.append(self._suppress(candidates[len(results)]))
+                candidates[len(results) - 1] = []
+            placed, boxes = self._candidates(scored, thresholds)
+            for piece in placed.images.unique().tolist():
+                rows = placed.images == piece
+                candidates[indices[piece]].append((placed[rows], boxes[rows]))
+        return results + [self._suppress(own) for own in candidates[len(results) :]]
 
     def best_placements(self, images: Sequence[Tensor]) -> Found:
         """Each class's best placement in each image: `scores` (B, K), `boxes` (B, K, 4) and `parts` (B, K, P, 4).
@@ -106,8 +112,10 @@ class DPM(nn.Module):
         for indices, scored in self._search(images):
             with torch.no_grad():
                 best = scored.best()
-            where = best.images + indices[0], best.labels
-            scores[where], boxes[where], parts[where] = self.rescore(best), best.root_boxes(), self._part_boxes(best)
+            rows, exact = best.images.new_tensor(indices)[best.images], self.rescore(best)
+            better = exact > scores[rows, best.labels]  # than in the image's other levels
+            best, where = best[better], (rows[better], best.labels[better])
+            scores[where], boxes[where], parts[where] = exact[better], best.root_boxes(), self._part_boxes(best)
         return {"scores": scores, "boxes": boxes, "parts": parts}
 
     def levels(self, image: Tensor) -> ImageLevels:
@@ -118,11 +126,12 @@ class DPM(nn.Module):
         return extract_levels(image.to(self.device), self.extractor, self.layout, first_octave, self.compiled)
 
     def pack(self, images: Sequence[ImageLevels]) -> Pyramid:
-        """Pack pyramids with the padding that the filters need, too far apart for a part to cross over."""
-        components = self.components
-        rows, columns = (max(component.padding[axis] for component in components) for axis in (0, 1))
-        smallest = min((min(c.parts.shape[1:3]) for c in components if len(c.parts)), default=self.radius + 1)
-        return pack(images, self.extractor.outside, (rows, columns), max(self.radius + 1 - smallest, 0))
+        """Pack pyramids with the padding that the filters need."""
+        sizes = [(*c.padding, *c.root.shape[:2], *c.parts.shape[1:3]) for c in self.components]
+        rows, columns, root_height, root_width, part_height, part_width = map(max, zip(*sizes, strict=True))
+        return pack(
+            images, self.extractor.outside, (rows, columns), (root_height, root_width), (part_height, part_width)
+        )
 
     def banks(self, labels: Collection[int] | None = None) -> list[FilterBank]:
         """The filters of the classes in `labels` (default: all), as they are now."""
@@ -153,26 +162,18 @@ class DPM(nn.Module):
         return max(len(component.parts) for component in self.components)
 
     def _search(self, images: Sequence[Tensor]) -> Iterator[tuple[list[int], RootScores]]:
+        """Small images share a pyramid and large ones take several, in none of which an image occurs twice."""
         with torch.no_grad():
             banks = self.banks()
-        for indices, levels in in_batches(enumerate(map(self.levels, images)), self.batch_cells):
+        pieces = ((i, piece) for i, image in enumerate(images) for piece in self.levels(image).split(self.batch_cells))
+        for indices, levels in in_batches(pieces, self.batch_cells):
             pyramid = self.pack(levels)
             for bank in banks:
                 yield indices, self.search(pyramid, bank)
 
-    def _detect(self, scored: RootScores, thresholds: Tensor) -> Iterator[tuple[int, Found]]:
-        """voc-release5's order for one image: threshold, clip, predict boxes, clip, NMS."""
-        placed, boxes = self._candidates(scored, thresholds)
-        groups = placed.images * len(self.classes) + placed.labels
-        for group in groups.unique().tolist():
-            rows = (groups == group).nonzero()[:, 0]
-            rows = rows[nms(boxes[rows], placed.scores[rows])]
-            kept = placed[rows]
-            found = {"boxes": boxes[rows], "scores": self.rescore(kept), "labels": kept.labels}
-            yield group // len(self.classes), found | {"parts": self._part_boxes(kept)}
-
     @torch.no_grad()
     def _candidates(self, scored: RootScores, thresholds: Tensor) -> tuple[Placements, Tensor]:
+        """The placements above their thresholds, and their boxes: clipped, predicted and clipped, as in release 5."""
         exact = self._tuning.dtype == torch.float32
         scores, views = scored.by_class()
         limits = thresholds[scored.bank.labels.view(scored.bank.classes, -1)[:, 0]]
@@ -192,10 +193,19 @@ class DPM(nn.Module):
         boxes = placements.part_boxes()
         return F.pad(boxes, (0, 0, 0, self._most_parts - boxes.shape[1]), value=torch.nan)
 
-    def _joined(self, pieces: list[Found]) -> Found:
-        nothing = self.thresholds.new_zeros
-        empty = {"boxes": nothing(0, 4), "scores": nothing(0), "labels": nothing(0, dtype=torch.long)}
-        empty["parts"] = nothing(0, self._most_parts, 4)
-        found = {name: torch.cat([blank, *(piece[name] for piece in pieces)]) for name, blank in empty.items()}
-        order = found["scores"].argsort(descending=True, stable=True)
-        return {name: values[order] for name, values in found.items()}
+    def _suppress(self, candidates: list[tuple[Placements, Tensor]]) -> Found:
+        """One image's detections: NMS within each class, across all of its pyramids."""
+        zeros = self.thresholds.new_zeros
+        boxes = torch.cat([zeros(0, 4), *(own for _, own in candidates)])
+        scores = torch.cat([zeros(0), *(placed.scores for placed, _ in candidates)])
+        labels = torch.cat([zeros(0, dtype=torch.long), *(placed.labels for placed, _ in candidates)])
+        kept = torch.zeros_like(labels, dtype=torch.bool)
+        for label in labels.unique().tolist():
+            rows = (labels == label).nonzero()[:, 0]
+            kept[rows[nms(boxes[rows], scores[rows])]] = True
+
+        masks = kept.split([len(placed) for placed, _ in candidates])
+        survivors = [placed[mask] for (placed, _), mask in zip(candidates, masks, strict=True)]
+        parts = torch.cat([zeros(0, self._most_parts, 4), *map(self._part_boxes, survivors)])
+        scores, order = torch.cat([zeros(0), *map(self.rescore, survivors)]).sort(descending=True, stable=True)
+        return {"boxes": boxes[kept][order], "scores": scores, "labels": labels[kept][order], "parts": parts[order]}

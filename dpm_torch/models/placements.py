@@ -66,8 +66,8 @@ class Placements:
         """
         pyramid, bank = self.pyramid, self.bank
         twins = bank.twins[self.views]
-        root_corners = pyramid.roots.corners[self.levels] + self.cells
-        part_corners = pyramid.parts.corners[self.levels, None] + self._part_cells()
+        root_corners = pyramid.roots.locate(self.levels, self.cells)
+        part_corners = pyramid.parts.locate(self.levels[:, None], self._part_cells())
         part_cells = _window_cells(pyramid.parts, part_corners, bank.parts.shape[2:4], twins[:, None]).flatten(1)
         displacements = self.displacements.clone()
         displacements[..., 1] *= 1 - 2 * twins[:, None].long()

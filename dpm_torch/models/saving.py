@@ -78,7 +78,7 @@ def load(source: Source | Sequence[Source]) -> Model:
 
 
 def _built(header: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
-    def under(prefix: str) -> dict[str, Tensor]:
+    def under(prefix: str) -> dict[str, Any]:
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
     layout = dict(header["layout"])

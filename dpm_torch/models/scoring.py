@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpm_torch.features.layouts import Size
-from dpm_torch.features.pyramid import Canvas, Pyramid
+from dpm_torch.features.pyramid import Canvas, Pyramid, shelve
 from dpm_torch.models.bank import FilterBank
 from dpm_torch.models.placements import Placements, cell_boxes, octave_offsets
 from dpm_torch.models.rules import PlacementRule
@@ -25,6 +24,7 @@ class RootScores:
     cells: Tensor  # (N, 2)
     scores: Tensor  # (N, V), -inf where a view is not allowed
     part_responses: Tensor  # (V * P, H, W)
+    part_corners: Tensor  # (L, 2): where each level's top-left cell lies on those
 
     def by_class(self) -> tuple[Tensor, Tensor]:
         """Each class's best score at each window, and the view that has it, the first on a tie: both (N, K)."""
@@ -55,7 +55,7 @@ class RootScores:
         bank, levels, cells = self.bank, self.levels[windows], self.cells[windows]
         count = bank.parts.shape[1]
         maps = views[:, None] * count + torch.arange(count, device=views.device)
-        anchors = (self.pyramid.parts.corners[levels] + 2 * cells)[:, None] + bank.anchors[views]
+        anchors = (self.part_corners[levels] + 2 * cells)[:, None] + bank.anchors[views]
         moves = best_displacements(self.part_responses, bank.deformations.flatten(0, 1), maps, anchors, bank.radius)
         return Placements(self.pyramid, bank, levels, cells, views, moves, self.scores[windows, views])
 
@@ -69,47 +69,66 @@ def score_roots(
     """
     levels, cells, allowed = _allowed_windows(pyramid, bank, rule, boxes)
     views, count = bank.parts.shape[:2]
-    responses = bank.parts.new_zeros(views * count, 1, 1)
-    if len(levels) == 0:  # the canvases may even be smaller than the filters
-        return RootScores(pyramid, bank, levels, cells, bank.roots.new_zeros(0, views), responses)
+    responses, corners = bank.parts.new_zeros(views * count, 1, 1), pyramid.parts.corners
 
     # A root smaller than its bank's largest must still reach the canvas's last row and column.
     spare = (bank.root_sizes.amax(0) - bank.root_sizes.amin(0)).tolist()
-    y, x = (pyramid.roots.corners[levels] + cells + cells.new_tensor(spare)).unbind(1)
-    scores = _correlate(pyramid.roots, bank.roots, tuning, spare)[0].permute(1, 2, 0)[y, x].float()  # (N, V)
+    y, x = (pyramid.roots.locate(levels, cells) + cells.new_tensor(spare)).unbind(1)
+    scores = _correlate(pyramid.roots, bank.roots, tuning, spare)[y, x].float()  # (N, V)
     scores = scores + bank.offsets.T[octave_offsets(pyramid, bank)][levels]
 
-    if count:
-        responses = _correlate(pyramid.parts, bank.parts.flatten(0, 1), tuning)
-        responses += _barriers(pyramid.parts, bank.parts.shape[2:4], bank.padding, responses)
+    if count and len(levels):
+        responses, corners = _spread(_correlate(pyramid.parts, bank.parts.flatten(0, 1), tuning), pyramid.parts, bank)
         # Roots read every second part cell, starting from an even one or an odd one as the part's anchor says.
         anchors, deformations = bank.anchors.flatten(0, 1), bank.deformations.flatten(0, 1)
         moved = distance_transform(
-            responses, deformations, bank.radius, stride=2, phases=anchors % 2, compiled=tuning.compiled
+            responses[None], deformations, bank.radius, stride=2, phases=anchors % 2, compiled=tuning.compiled
         )
         moved = moved[0].permute(1, 2, 0)  # (H / 2, W / 2, V * P)
         steps = cells.new_tensor([moved.shape[1] * moved.shape[2], moved.shape[2]])
-        starts = ((pyramid.parts.corners[levels] // 2 + cells) * steps).sum(1)
+        starts = ((corners[levels] // 2 + cells) * steps).sum(1)
         shifts = (anchors // 2 * steps).sum(1) + torch.arange(len(anchors), device=anchors.device)
         reads = (starts[:, None] + shifts).clamp_(0, moved.numel() - 1)  # only views that are not allowed stray
         scores = scores + moved.flatten().take(reads).view(-1, views, count).sum(2)
-        responses = responses[0]
-    return RootScores(pyramid, bank, levels, cells, scores.masked_fill(~allowed, -torch.inf), responses)
+    return RootScores(pyramid, bank, levels, cells, scores.masked_fill(~allowed, -torch.inf), responses, corners)
 
 
 def _correlate(canvas: Canvas, filters: Tensor, tuning: Tuning, padding: list[int] | int = 0) -> Tensor:
-    """The (1, F, H, W) channels-last responses of (F, h, w, C) filters, indexed by their top-left cell."""
+    """The (H, W, F) responses of (F, h, w, C) filters, indexed by their top-left cell."""
     features, filters = (tensor.permute(0, 3, 1, 2).to(tuning.dtype) for tensor in (canvas.features[None], filters))
-    return F.conv2d(features, filters, padding=padding)
+    return F.conv2d(features, filters, padding=padding)[0].permute(1, 2, 0)
 
 
-def _barriers(canvas: Canvas, size: torch.Size, padding: Size, like: Tensor) -> Tensor:
-    """(H, W): 0 where a part of `size` lies within a padded level, and -inf where it would leave it."""
-    barriers = like.new_full(like.shape[-2:], -torch.inf)
-    for y, x, h, w in canvas.slots:
-        bottom, right = y + h + padding[0] - size[0] + 1, x + w + padding[1] - size[1] + 1
-        barriers[y - padding[0] : max(bottom, 0), x - padding[1] : max(right, 0)] = 0
-    return barriers
+def _spread(responses: Tensor, canvas: Canvas, bank: FilterBank) -> tuple[Tensor, Tensor]:
+    """Give each level's (H, W, F) part responses their whole padding, and -inf beyond, so that no part can leave it.
+
+    Returns them as channels-last (F, H', W'), with the (L, 2) corners of the levels there, which are even.
+    """
+    (top, left), (height, width) = bank.padding, bank.parts.shape[2:4]
+    spans = [(h + top - height + 1, w + left - width + 1) for _, _, h, w in canvas.slots]  # up to the last position
+    tiles = [
+        (_even(_even(top) + max(h, 0) + bank.radius), _even(_even(left) + max(w, 0) + bank.radius)) for h, w in spans
+    ]
+    size, tile_corners = shelve(tiles)
+    corners = [(y + _even(top), x + _even(left)) for y, x in tile_corners]
+
+    index = torch.arange(responses.shape[0] * responses.shape[1], device=responses.device).view(responses.shape[:2])
+    blank = canvas.blank[0] * responses.shape[1] + canvas.blank[1]
+    responses = responses.flatten(0, 1)
+    responses[blank + 1] = -torch.inf
+    sources = index.new_full(size, blank + 1)
+    up, back = min(top, canvas.margin[0]), min(left, canvas.margin[1])
+    for (y, x), (v, u, h, w), (rows, columns) in zip(corners, canvas.slots, spans, strict=True):
+        if rows > -top and columns > -left:
+            sources[y - top : y + rows, x - left : x + columns] = blank
+            h, w = min(h, rows), min(w, columns)
+            sources[y - up : y + h, x - back : x + w] = index[v - up : v + h, u - back : u + w]
+    spread = responses.index_select(0, sources.flatten()).unflatten(0, size)
+    return spread.permute(2, 0, 1), canvas.corners.new_tensor(corners)
+
+
+def _even(value: int) -> int:
+    return value + value % 2
 
 
 def _allowed_windows(

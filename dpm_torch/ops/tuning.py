@@ -42,18 +42,16 @@ class Kernel(Generic[P, R]):
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., R]:
-        return torch.compile(self.eager, dynamic=True, fullgraph=True)
+        from torch.fx.experimental import _config as shapes  # the compiler's modules take seconds to import
+
+        # With duck shapes, sizes that happen to be equal in the first call would be tied together.
+        no_ducks = shapes.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+        return no_ducks(torch.compile(self.eager, dynamic=True, fullgraph=True))
 
     def _run_compiled(self, *args: Any, **kwargs: Any) -> R:
-        # Imported here because the compiler's modules take seconds to load.
-        from torch._dynamo.exc import BackendCompilerFailed
-        from torch.fx.experimental import _config as shapes
-
         try:
-            # With duck shapes, sizes that happen to be equal in the first call would be tied together.
-            with shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-                return self._compiled(*args, **kwargs)
-        except BackendCompilerFailed as error:
+            return self._compiled(*args, **kwargs)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
             Kernel.compiler_works = False
             cause = str(error).strip().splitlines()[0]
             warnings.warn(f"torch.compile does not work here, so the slower eager path runs: {cause}", stacklevel=2)

@@ -60,7 +60,7 @@ class ClassExamples:
 
     def replace_positives(self, positives: dict[int, list[Vectors]]) -> None:
         """Swap in relabelled positives. Each inherits its multiplier, as the solver's warm start."""
-        inherited = {}
+        inherited: dict[int, float] = {}
         for pieces in self.pieces.values():
             for i, piece in enumerate(pieces):
                 old = piece.examples < 0
