@@ -58,6 +58,7 @@ def demo(home):
 
 def test_the_demo_learns_and_leaves_its_files(trained):
     files = {"config.yaml", "metrics.json", "model.safetensors", "predictions.csv", "tensorboard"}
+    files.add("checkpoint.safetensors")
     assert {path.name for path in trained.iterdir()} == files
     metrics, rows = read_metrics(trained), read_rows(trained)
     assert min(metrics["accuracy"], metrics["accuracy/dpm"], metrics["accuracy/sp"], metrics["accuracy/road"]) > 0.85
@@ -172,6 +173,13 @@ def test_other_settings_do_not_overwrite_a_run(home, trained):
     assert before == {path: path.read_bytes() for path in before}
 
 
+def test_someone_elses_config_is_not_overwritten(tmp_path):
+    (tmp_path / "config.yaml").write_text("mine: [")
+    with pytest.raises(SystemExit, match=r"config\.yaml"):
+        run(train, tmp_path, "output_dir=.")
+    assert (tmp_path / "config.yaml").read_text() == "mine: ["
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -207,7 +215,6 @@ def test_real_scenes(samples, tmp_path):
     run(train, tmp_path, *data, "task.rounds.parts=2", "output_dir=full")
     run(train, tmp_path, *data, "ablation=fixed_root", "task.parts=0", "output_dir=rigid")
     full, rigid = read_metrics(tmp_path / "full"), read_metrics(tmp_path / "rigid")
-    print(full, rigid)
     assert min(full["accuracy/dpm"], full["accuracy/gist"], full["accuracy/sp"]) > 0.75
     assert full["accuracy"] > 0.85
     assert full["accuracy/dpm"] > rigid["accuracy"] > 0.6

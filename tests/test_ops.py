@@ -47,6 +47,12 @@ def test_hog_border_adds_a_ring_and_changes_nothing_else():
     assert whole[..., 0, :].sum(1).min() > 0
 
 
+def test_hog_passes_finite_gradients_through_flat_regions():
+    images = (random_image()[None] / 255).clamp(max=0.4).requires_grad_()
+    [gradient] = torch.autograd.grad(ops.hog(images).sum(), images)
+    assert gradient.isfinite().all() and gradient.abs().sum() > 0
+
+
 def test_hog_of_blank_and_tiny_images():
     assert ops.hog(torch.full((1, 3, 40, 40), 0.5)).eq(0).all()
     assert ops.hog(torch.zeros(1, 3, 2, 40)).shape == (1, 31, 0, 3)

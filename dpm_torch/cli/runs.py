@@ -6,12 +6,13 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from dpm_torch.cli.program import RUNS, as_path
-from dpm_torch.errors import InputError
+from dpm_torch.errors import InputError, require
 from dpm_torch.files import write_atomically
 
 MODEL = "model.safetensors"
 CONFIG = "config.yaml"
 
+_HEADER = b"# The settings of a dpm_torch job.\n"
 _NO_EFFECT_ON_RESULTS = "output_dir", "cache_dir", "device", "compile", "trainer"
 
 
@@ -35,30 +36,35 @@ def claim(folder: Path, config: DictConfig, results: list[str]) -> None:
     """Record a job's settings in its folder, unless that would replace `results` made with other settings."""
     ours = resolved(config)
     saved = folder / CONFIG
+    old = _read(folder)
+    require(
+        old or not saved.exists(), f"{saved} is not a job's settings, and would be lost. Choose another output_dir."
+    )
     if taken := [name for name in (MODEL, *results) if (folder / name).exists()]:
-        old, new = flattened(_read(saved)) if saved.exists() else {}, flattened(ours)
+        new = flattened(ours)
         keys = sorted(key for key in old | new if key.split(".")[0] not in _NO_EFFECT_ON_RESULTS)
         if changed := [key for key in keys if old.get(key) != new.get(key)]:
             raise InputError(
                 f"{folder} already holds {taken[0]} from a job with other settings ({', '.join(changed[:5])}). "
                 "Choose another output_dir, or remove that one."
             )
-    write_atomically(saved, OmegaConf.to_yaml(ours).encode())
+    write_atomically(saved, _HEADER + OmegaConf.to_yaml(ours).encode())
 
 
 def newest_model(config: DictConfig) -> Path | None:
     """The model of the last run below `runs/` that finished this task on this data set."""
 
-    def subject(values: dict[str, Any]) -> list[Any]:
-        flat = flattened(values)
+    def subject(flat: dict[str, Any]) -> list[Any]:
         return [flat.get(key) for key in ("task.name", "dataset.name", "dataset.root", "dataset.classes")]
 
-    wanted = subject(resolved(config))
-    models = [path for path in RUNS.rglob(MODEL) if path.with_name(CONFIG).exists()]
-    models = [path for path in models if subject(_read(path.with_name(CONFIG))) == wanted]
+    wanted = subject(flattened(resolved(config)))
+    models = [path for path in RUNS.rglob(MODEL) if subject(_read(path.parent)) == wanted]
     return max(models, key=lambda path: path.stat().st_mtime_ns, default=None)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    values: Any = OmegaConf.to_container(OmegaConf.load(path))
-    return values
+def _read(folder: Path) -> dict[str, Any]:
+    """The flattened settings of the job that ran in a folder; empty if none did."""
+    if not (folder / CONFIG).is_file() or not (folder / CONFIG).read_bytes().startswith(_HEADER):
+        return {}
+    values: Any = OmegaConf.to_container(OmegaConf.load(folder / CONFIG))
+    return flattened(values)

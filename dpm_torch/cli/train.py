@@ -38,7 +38,6 @@ def train(config: DictConfig) -> None:
         run = Run(folder, as_path(config.cache_dir), writer, device, compiled, config.seed)
         model = train_scenes(dataset.train, settings, make_extractor(**config.features), run)
         save(model, folder / MODEL)
-        (folder / CHECKPOINT).unlink()
         if dataset.test:
             results = evaluate_scenes(model, dataset)
             write_results(results, folder, writer)

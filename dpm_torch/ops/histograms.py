@@ -65,7 +65,7 @@ def _votes(pixels: Tensor, before: Tensor, shares: Tensor, row_length: int) -> t
     left = (gx < 0) | ((gx == 0) & up)  # vertical gradients tie, and take the lower k
     bins = torch.where(left ^ up, -steps, steps) + 9 * left.float()
     bins = bins + BINS * (bins < 0).float()
-    magnitude = energy.sqrt()
+    magnitude = torch.where(energy > 0, energy, 0).sqrt()  # the `where` stops sqrt's infinite slope at 0
     return (bins * row_length + before).long(), magnitude * shares[0], magnitude * shares[1]
 
 
