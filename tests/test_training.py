@@ -12,6 +12,7 @@ from dpm_torch.models.initialisation import place_parts, root_size, with_parts
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.ops.boxes import iou
 from dpm_torch.training.baselines import fit_kernel_svm, k_means
+from dpm_torch.training.examples import ClassExamples, Vectors
 from dpm_torch.training.latent_svm import LatentSVM, fit
 from dpm_torch.training.mining import Positive, Problem
 from dpm_torch.training.priors import Prior
@@ -20,7 +21,9 @@ from dpm_torch.training.settings import SVMSettings
 
 def settings(**changes):
     usual = {"cost": 0.02, "positive_weight": 2, "deformation_regularisation": 10, "smoothing": 0}
-    return SVMSettings(**usual | {"cache_size": 600, "windows_per_image": 4, "tolerance": 1e-3} | changes)
+    return SVMSettings(
+        **usual | {"cache_size": 600, "windows_per_image": 4, "solves_per_round": 6, "tolerance": 1e-3} | changes
+    )
 
 
 def random_problem(device):
@@ -71,6 +74,17 @@ def test_the_cache_stays_bounded():
     svm = LatentSVM(model, problem, settings(cache_size=10), "test")
     fit(svm, rounds=3)
     assert svm.summary["mined_negatives"] > 20 >= svm.summary["cached_negatives"]
+
+
+def test_a_waiting_cache_keeps_its_hardest_negatives():
+    component = random_component()
+    cache, scores = ClassExamples({0: component}, settings(cache_size=20)), torch.randperm(60).float()
+    for rows in torch.arange(60).split(20):
+        features = torch.rand(20, len(component.weights().flat()))
+        cache.add_negatives(0, Vectors(features, rows, rows, scores[rows], torch.zeros(20)))
+        cache.keep_hardest()
+    assert cache.floors == {0: 50}
+    assert sorted(scores[cache.blocks()[0].examples].tolist()) == list(range(50, 60))
 
 
 def test_a_detector_learns_from_boxes():
@@ -129,7 +143,7 @@ def test_parts_start_as_in_release_5():
 
 def test_the_root_takes_the_commonest_aspect():
     boxes = torch.tensor([[0.0, 0, 200, 100]] * 5 + [[0, 0, 100, 300]] * 2)
-    assert root_size(boxes) == (6, 12)  # 5,000 pixels at an aspect of exp(-0.7)
+    assert root_size(boxes) == (6, 13)  # 5,000 pixels at an aspect of exp(-0.7) are 49.8 x 100.3
 
 
 @pytest.mark.parametrize("sharpness", [2.0, None])

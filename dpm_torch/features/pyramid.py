@@ -63,6 +63,7 @@ class Canvas:
     slots: list[tuple[int, int, int, int]]  # the same (y, x, h, w), on the host
     margin: Size  # of padding, before and after each map
     blank: Size  # the blank tile's corner. It is one cell wider than the largest filter.
+    shelves: list[int]  # the first row of each row of tiles
 
     def locate(self, levels: Tensor, cells: Tensor) -> Tensor:
         """Where on the canvas to find windows whose corners are the (..., 2) `cells` of (...) `levels`."""
@@ -108,7 +109,9 @@ def _paint(maps: Sequence[Tensor], outside: Tensor, padding: Size, size: Size) -
     for (y, x, h, w), m in zip(slots, maps, strict=True):
         features[y : y + h, x : x + w] = m
     table = torch.tensor(slots, device=outside.device)
-    return Canvas(features, table[:, :2], table[:, 2:], slots, (top, left), blank)
+    return Canvas(
+        features, table[:, :2], table[:, 2:], slots, (top, left), blank, sorted({y for y, _ in [*corners, blank]})
+    )
 
 
 def shelve(tiles: Sequence[Size]) -> tuple[Size, list[Size]]:

@@ -1,5 +1,7 @@
 """The scorer: pyramid -> filter responses -> distance transforms -> a score for each allowed root placement."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +14,8 @@ from dpm_torch.models.placements import Placements, cell_boxes, octave_offsets
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.ops.deformation import best_displacements, distance_transform
 from dpm_torch.ops.tuning import Tuning
+
+_MOST_STRIPS = 12  # with more, the calls cost more than the skipped rows
 
 
 @dataclass(frozen=True)
@@ -71,9 +75,8 @@ def score_roots(
     views, count = bank.parts.shape[:2]
     responses, corners = bank.parts.new_zeros(views * count, 1, 1), pyramid.parts.corners
 
-    # A root smaller than its bank's largest must still reach the canvas's last row and column.
     spare = (bank.root_sizes.amax(0) - bank.root_sizes.amin(0)).tolist()
-    y, x = (pyramid.roots.locate(levels, cells) + cells.new_tensor(spare)).unbind(1)
+    y, x = pyramid.roots.locate(levels, cells).unbind(1)
     scores = _correlate(pyramid.roots, bank.roots, tuning, spare)[y, x].float()  # (N, V)
     scores = scores + bank.offsets.T[octave_offsets(pyramid, bank)][levels]
 
@@ -93,10 +96,22 @@ def score_roots(
     return RootScores(pyramid, bank, levels, cells, scores.masked_fill(~allowed, -torch.inf), responses, corners)
 
 
-def _correlate(canvas: Canvas, filters: Tensor, tuning: Tuning, padding: list[int] | int = 0) -> Tensor:
-    """The (H, W, F) responses of (F, h, w, C) filters, indexed by their top-left cell."""
-    features, filters = (tensor.permute(0, 3, 1, 2).to(tuning.dtype) for tensor in (canvas.features[None], filters))
-    return F.conv2d(features, filters, padding=padding)[0].permute(1, 2, 0)
+def _correlate(canvas: Canvas, filters: Tensor, tuning: Tuning, spare: Sequence[int] = (0, 0)) -> Tensor:
+    """The (H, W, F) responses of (F, h, w, C) filters, indexed by their top-left cell.
+
+    Up to `spare` of a filter's last rows and columns are zeros, which may hang over the canvas. Without a margin no
+    filter lies across two shelves, so each shelf is a strip of its own, and the rows between are left unset.
+    """
+    features = F.pad(canvas.features, (0, 0, 0, spare[1], 0, spare[0])) if any(spare) else canvas.features
+    features, kernels = (tensor.permute(0, 3, 1, 2).to(tuning.dtype) for tensor in (features[None], filters))
+    if canvas.margin[0] or len(canvas.shelves) > _MOST_STRIPS:
+        return F.conv2d(features, kernels)[0].permute(1, 2, 0)
+    height, width = filters.shape[1:3]
+    responses = features.new_empty(features.shape[2] - height + 1, features.shape[3] - width + 1, len(filters))
+    for top, bottom in itertools.pairwise([*canvas.shelves, len(canvas.features)]):
+        if (rows := bottom + spare[0] - top - height + 1) > 0:
+            responses[top : top + rows] = F.conv2d(features[:, :, top : bottom + spare[0]], kernels)[0].permute(1, 2, 0)
+    return responses
 
 
 def _spread(responses: Tensor, canvas: Canvas, bank: FilterBank) -> tuple[Tensor, Tensor]:

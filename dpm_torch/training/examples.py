@@ -19,6 +19,7 @@ class Vectors:
     features: Tensor  # (n, D)
     examples: Tensor  # (n,): -1 - its number for a positive, and the window's number for a negative
     keys: Tensor  # (n,): equal for equal placements
+    scores: Tensor  # (n,): when they were found
     multipliers: Tensor  # (n,): from the last solution
 
     def __len__(self) -> int:
@@ -33,7 +34,7 @@ class Vectors:
 
 
 class ClassExamples:
-    """One class's cache, by component. It holds `cache_size` negatives at most, and half as many again new ones."""
+    """One class's cache, by component. It keeps `cache_size` negatives at most, and takes up to as many new ones."""
 
     def __init__(self, components: dict[int, Component], settings: SVMSettings) -> None:
         self.components, self.capacity = components, settings.cache_size
@@ -43,6 +44,8 @@ class ClassExamples:
         }
         self.solved = {i: component.weights().flat().detach() for i, component in components.items()}
         self.pieces: dict[int, list[Vectors]] = {}
+        self.mined: dict[int, list[Vectors]] = {}  # since the last solution
+        self.floors: dict[int, float] = {}  # what a negative must score to be worth adding to those
         self.new_negatives = self.support_vectors = 0
         self.objective = self.hinge = 0.0
 
@@ -55,8 +58,17 @@ class ClassExamples:
         return sum(int((_signs(piece) == sign).sum()) for pieces in self.pieces.values() for piece in pieces)
 
     def add_negatives(self, component: int, vectors: Vectors) -> None:
-        self._add(component, vectors)
+        self.mined.setdefault(component, []).append(self._stored(component, vectors))
         self.new_negatives += len(vectors)
+
+    def keep_hardest(self) -> None:
+        """Make room while a full cache waits for the solver: thin the new negatives, and raise the bar for more."""
+        room = max(self.capacity // (2 * len(self.components)), 1)
+        for component, pieces in self.mined.items():
+            if sum(map(len, pieces)) > 1.3 * room:
+                vectors = Vectors.joined(pieces)
+                scores, rows = vectors.scores.topk(room)
+                pieces[:], self.floors[component] = [vectors[rows]], float(scores[-1])
 
     def replace_positives(self, positives: dict[int, list[Vectors]]) -> None:
         """Swap in relabelled positives. Each inherits its multiplier, as the solver's warm start."""
@@ -69,14 +81,16 @@ class ClassExamples:
         for component, pieces in positives.items():
             new = Vectors.joined(pieces)
             new.multipliers.copy_(torch.tensor([inherited.get(example, 0.0) for example in new.examples.tolist()]))
-            self._add(component, new)
+            self.pieces.setdefault(component, []).append(self._stored(component, new))
 
-    def _add(self, component: int, vectors: Vectors) -> None:
-        features = self.priors[component].smooth(vectors.features).half()
-        self.pieces.setdefault(component, []).append(replace(vectors, features=features))
+    def _stored(self, component: int, vectors: Vectors) -> Vectors:
+        return replace(vectors, features=self.priors[component].smooth(vectors.features).half())
 
     def blocks(self) -> dict[int, Block]:
         """The solver's view of each component that has vectors, without repeats."""
+        for index, pieces in self.mined.items():
+            self.pieces.setdefault(index, []).extend(pieces)
+        self.mined, self.floors = {}, {}
         blocks = {}
         for index, pieces in self.pieces.items():
             # Duplicates go before the features are joined, so that those are copied only once.

@@ -25,7 +25,8 @@ _FIRST_NEGATIVES = 32  # a component takes this many however they score, or it c
 class LatentSVM(lightning.LightningModule):
     """Trains all of a DPM's classes in place, sharing each pass over the images.
 
-    A class is solved again whenever its cache fills, so the rest of the pass is mined with the better weights.
+    A class is solved again whenever its cache fills, so the rest of the pass is mined with the better weights. A class
+    that fills it more than `solves_per_round` times in a pass waits, and keeps the hardest of what it finds.
     After each round, `summary` holds its figures, summed over the classes.
     """
 
@@ -70,13 +71,14 @@ class LatentSVM(lightning.LightningModule):
             cache.replace_positives(positives)
         moved = sum(before.get(example, key) != key for example, key in self.assignments.items())
         self.summary = {"relabelled_positives": moved, "mined_negatives": 0}
+        self.waited = dict.fromkeys(self.caches, 0)  # images since each class's last solution
         self._solve(self.caches if before else [])
 
     @torch.no_grad()
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         images, levels = batch
         pyramid, negatives = self.model.pack(levels), self.problem.negatives[images].to(self.model.device)
-        thresholds = [HARD_SCORE if self.mined[i] >= _FIRST_NEGATIVES else -torch.inf for i in range(len(self.labels))]
+        thresholds = [self._threshold(component) for component in range(len(self.labels))]
         wanted = pyramid.images.new_tensor(images), negatives, pyramid.strides.new_tensor(thresholds)
         for bank in self.banks:
             scored = self.model.search(pyramid, bank, self.problem.negative_rule)
@@ -84,8 +86,16 @@ class LatentSVM(lightning.LightningModule):
                 self.caches[self.labels[component]].add_negatives(component, vectors)
                 self.mined[component] += len(vectors)
                 self.summary["mined_negatives"] += len(vectors)
-        if full := [cache for cache in self.caches if cache.is_full]:
-            self._solve(full)
+        due = []
+        for cache in self.caches:
+            self.waited[cache] += len(images)
+            if cache.is_full and self.waited[cache] * self.settings.solves_per_round >= len(self.negative_images):
+                self.waited[cache] = 0
+                due.append(cache)
+            elif cache.is_full:
+                cache.keep_hardest()
+        if due:
+            self._solve(due)
 
     def on_train_epoch_end(self) -> None:
         self._solve([cache for cache in self.caches if cache.new_negatives or not self.current_epoch])
@@ -99,6 +109,11 @@ class LatentSVM(lightning.LightningModule):
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, RoundCallback):
                 callback.on_round_end(self)
+
+    def _threshold(self, component: int) -> float:
+        if self.mined[component] < _FIRST_NEGATIVES:
+            return -torch.inf
+        return max(HARD_SCORE, self.caches[self.labels[component]].floors.get(component, HARD_SCORE))
 
     @torch.no_grad()
     def _solve(self, caches: Sequence[ClassExamples]) -> None:

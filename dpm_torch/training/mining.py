@@ -78,7 +78,10 @@ def hard_negatives(
 
 def _vectors(placed: Placements, examples: Tensor, keys: Tensor) -> Iterator[tuple[int, Vectors]]:
     for component, rows, features in placed.features():
-        yield component, Vectors(features, examples[rows], keys[rows], features.new_zeros(len(rows)))
+        yield (
+            component,
+            Vectors(features, examples[rows], keys[rows], placed.scores[rows], features.new_zeros(len(rows))),
+        )
 
 
 def _windows(placed: Placements, images: Tensor) -> Tensor:

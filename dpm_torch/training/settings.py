@@ -15,6 +15,7 @@ class SVMSettings:
     smoothing: float
     cache_size: int
     windows_per_image: int
+    solves_per_round: int
     tolerance: float
 
     def __post_init__(self) -> None:

@@ -68,7 +68,8 @@ class _Dual:
         rows[torch.arange(count, len(rows), device=rows.device), self.bounded] = length
         self.signs = torch.cat([block.signs.float(), rows.new_ones(len(self.bounded))])
         self.targets = torch.cat([rows.new_ones(count), (block.lower_bounds / self.scale)[self.bounded] * length])
-        self.start = torch.cat([block.multipliers, rows.new_zeros(len(self.bounded))])
+        reached = (block.multipliers * block.signs) @ rows[:count, self.bounded] * length
+        self.start = torch.cat([block.multipliers, (self.targets[count:] - reached).clamp(min=0) / length**2])
         self.offsets = block.weights[self.free] + block.weights @ self.mean
 
         self.gram = _gram(rows)
