@@ -2,9 +2,9 @@ defaults:
   - train
   - _self_
 
-model: null  # null: the newest run of this task and data set below runs/
+model: null  # a file, a bundled name or a [list,of,detectors]; null: the newest run below runs/, or else the bundled one
 
 hydra:
   help:
     app_name: dpm-evaluate
-    header: Score a model on a data set's test photos, and print the paper's tables. The model keeps its own settings.
+    header: Score a model on a data set, and print the paper's tables. The model keeps its own settings.

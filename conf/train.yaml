@@ -18,4 +18,8 @@ trainer:
 hydra:
   help:
     app_name: dpm-train
-    header: Train a model, then score it on the test photos. task=scene learns to name a photo's class from examples.
+    header: |-
+      Train a model, then score it.
+        task=scene     names a photo's class, from examples.
+        task=localize  finds objects' boxes, from image labels alone.
+        task=detect    finds objects in new photos, from boxes.

@@ -4,7 +4,8 @@ from dpm_torch import ops
 from dpm_torch.data.images import read_image
 from dpm_torch.errors import InputError
 from dpm_torch.models.dpm import DPM
+from dpm_torch.models.localizer import Localizer
 from dpm_torch.models.saving import load, save
 from dpm_torch.models.scene import SceneClassifier
 
-__all__ = ["DPM", "InputError", "SceneClassifier", "load", "ops", "read_image", "save"]
+__all__ = ["DPM", "InputError", "Localizer", "SceneClassifier", "load", "ops", "read_image", "save"]

@@ -9,9 +9,10 @@ from PIL import Image
 
 from dpm_torch import InputError, read_image
 from dpm_torch.data.demo import draw_scene
-from dpm_torch.data.folders import hold_out, read_folders
+from dpm_torch.data.folders import read_folders
 from dpm_torch.data.images import check_photos, find_images
 from dpm_torch.data.mit67 import read_mit67
+from dpm_torch.data.splits import hold_out
 from dpm_torch.data.writers import write_predictions
 
 

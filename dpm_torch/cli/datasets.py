@@ -6,10 +6,12 @@ from omegaconf import DictConfig
 
 from dpm_torch.cli.program import as_path, as_settings
 from dpm_torch.data.demo import read_demo
-from dpm_torch.data.folders import hold_out, read_folders
+from dpm_torch.data.folders import read_folders
 from dpm_torch.data.mit67 import read_mit67
 from dpm_torch.data.samples import Dataset
-from dpm_torch.errors import InputError
+from dpm_torch.data.splits import hold_out
+from dpm_torch.data.voc import read_pascal07, read_pascal07_subset
+from dpm_torch.errors import InputError, require
 
 
 @dataclass
@@ -27,7 +29,7 @@ _DEFAULT_HOLD_OUT = 0.2
 
 
 def read_dataset(config: DictConfig) -> Dataset:
-    """The chosen classes of the configured data set, with a test set held out if it has none."""
+    """The chosen classes of the configured data set."""
     settings = as_settings(DatasetSettings, config.dataset)
     if settings.name == "demo":
         dataset = read_demo(as_path(config.cache_dir), settings.seed)
@@ -35,10 +37,21 @@ def read_dataset(config: DictConfig) -> Dataset:
         raise InputError(f"dataset={settings.name} needs dataset.root=, the folder that holds one folder a class")
     elif settings.name == "mit67":
         dataset = read_mit67(as_path(settings.root))
+    elif settings.name == "pascal07":
+        dataset = read_pascal07(as_path(settings.root))
+    elif settings.name in ("pascal07_6x2", "pascal07_all"):
+        dataset = read_pascal07_subset(as_path(settings.root), settings.name)
     else:
         dataset = read_folders(as_path(settings.root), settings.name)
     if settings.classes is not None:
         dataset = dataset.only(settings.classes)
-    if settings.hold_out is not None:
-        return hold_out(dataset, settings.hold_out, settings.seed)
-    return dataset if dataset.test else hold_out(dataset, _DEFAULT_HOLD_OUT, settings.seed)
+    require(dataset.classes, f"{dataset.name} has no class with training photos")
+    return dataset
+
+
+def with_test_set(dataset: Dataset, config: DictConfig, needed: bool = True) -> Dataset:
+    """Hold out the share that `dataset.hold_out` asks for, or else the usual one if a needed test set is lacking."""
+    share = _DEFAULT_HOLD_OUT if config.dataset.hold_out is None else config.dataset.hold_out
+    if config.dataset.hold_out is not None or (needed and not dataset.test):
+        return hold_out(dataset, share, config.dataset.seed)
+    return dataset

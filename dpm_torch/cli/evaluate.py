@@ -8,45 +8,50 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 from torch.utils.tensorboard import SummaryWriter
 
-from dpm_torch.cli.datasets import read_dataset
-from dpm_torch.cli.program import RUNS, as_path, choose_device, output_folder, run_program, wants_compiling
-from dpm_torch.cli.runs import claim, newest_model
+from dpm_torch.cli.program import RUNS, as_paths, choose_device, output_folder, run_program, wants_compiling
+from dpm_torch.cli.runs import RESULTS, claim, newest_model
+from dpm_torch.cli.tasks import TASKS
 from dpm_torch.data.images import check_photos
-from dpm_torch.errors import InputError
-from dpm_torch.models.saving import load
-from dpm_torch.models.scene import SceneClassifier
-from dpm_torch.tasks.scene_evaluation import evaluate_scenes, write_results
-
-_PHOTOS_TO_REPAY_COMPILING = 2500
+from dpm_torch.errors import InputError, require
+from dpm_torch.models.saving import bundled_models, load
 
 
 def evaluate(config: DictConfig) -> None:
-    """Score a model on a data set's test photos, and print the paper's tables."""
-    path = newest_model(config) if config.model is None else as_path(config.model)
-    if path is None:
-        program = "python train.py" if Path(sys.argv[0]).suffix == ".py" else "dpm-train"
-        same = [override for override in HydraConfig.get().overrides.task if override.startswith("dataset.")]
-        command = shlex.join([f"task={config.task.name}", f"dataset={config.dataset.name}", *same])
-        raise InputError(
-            f"{RUNS}/ has no model for this task and data set. Give model=FILE, or run:\n  {program} {command}"
-        )
-    model = load(path)
-    if not isinstance(model, SceneClassifier):
-        raise InputError(f"{path} is a detector, not a scene model")
-    print(f"Evaluating {path}" + (", the newest run of this task and data set" if config.model is None else ""))
+    """Score a model on a data set, and print the paper's tables."""
+    paths, origin = _choose_model(config)
+    model, names = load(paths), ", ".join(map(str, paths))
+    kind = TASKS[config.task.name]
+    require(isinstance(model, kind.models), f"{names} is not a model for task={config.task.name}")
+    print(f"Evaluating {names}{origin}")
     model.to(choose_device(config.device))
-    dataset = read_dataset(config)
-    check_photos([sample.path for sample in dataset.test])
-    if wants_compiling(config.compile, len(dataset.test), _PHOTOS_TO_REPAY_COMPILING):
+    task = kind(config)
+    check_photos([sample.path for sample in task.scored_photos])
+    if wants_compiling(config.compile, len(task.scored_photos), task.scores_to_repay_compiling):
         model.compile()
 
-    config.model = str(path.resolve())
-    folder = output_folder(config, "evaluate", dataset.name)
-    claim(folder, config, ["metrics.json", "predictions.csv"])
-    results = evaluate_scenes(model, dataset)
+    sources = [str(path.resolve() if path.exists() else path) for path in paths]
+    config.model = sources if len(sources) > 1 else sources[0]
+    folder = output_folder(config, "evaluate", task.dataset.name)
+    claim(folder, config, RESULTS)
     with SummaryWriter(str(folder / "tensorboard")) as writer:
-        write_results(results, folder, writer)
-    print(f"\n{results.tables()}\n\nSaved {folder / 'metrics.json'}")
+        require(task.scored_photos, f"{task.dataset.name} has no test photos")
+        task.evaluate(model, folder, writer)
+
+
+def _choose_model(config: DictConfig) -> tuple[list[Path], str]:
+    """The model's files, and why those."""
+    if config.model is not None:
+        return as_paths(config.model), ""
+    if path := newest_model(config):
+        return [path], ", the newest run of this task and data set"
+    if config.task.name == "localize" and not config.task.ignore_pose and config.dataset.name in bundled_models():
+        return [Path(config.dataset.name)], ", the bundled model"
+    program = "python train.py" if Path(sys.argv[0]).suffix == ".py" else "dpm-train"
+    same = [own for own in HydraConfig.get().overrides.task if own.startswith(("dataset.", "ablation=", "task.ignore"))]
+    command = shlex.join([f"task={config.task.name}", f"dataset={config.dataset.name}", *same])
+    raise InputError(
+        f"{RUNS}/ has no model for this task and data set. Give model=FILE, or run:\n  {program} {command}"
+    )
 
 
 def main() -> None:

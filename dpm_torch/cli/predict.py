@@ -1,8 +1,8 @@
 """`dpm-predict`."""
 
-from omegaconf import DictConfig, ListConfig
+from omegaconf import DictConfig
 
-from dpm_torch.cli.program import as_path, choose_device, output_folder, run_program, wants_compiling
+from dpm_torch.cli.program import as_path, as_paths, choose_device, output_folder, run_program, wants_compiling
 from dpm_torch.cli.runs import claim
 from dpm_torch.data.images import find_images
 from dpm_torch.errors import InputError
@@ -27,8 +27,7 @@ def label_photos(config: DictConfig) -> None:
     root, paths = (source, find_images(source)) if source.is_dir() else (source.parent, [source])
     if not paths:
         raise InputError(f"there are no photos in {source}")
-    files = config.model if isinstance(config.model, ListConfig) else [config.model]
-    model = load([as_path(file) for file in files]).to(choose_device(config.device))
+    model = load(as_paths(config.model)).to(choose_device(config.device))
     enough = _SCENES_TO_REPAY_COMPILING if isinstance(model, SceneClassifier) else _DETECTIONS_TO_REPAY_COMPILING
     if wants_compiling(config.compile, len(paths), enough):
         model.compile()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import hydra
 import torch
 from hydra.core.override_parser.types import Quote, QuotedString
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dpm_torch.errors import InputError
@@ -56,6 +56,11 @@ def as_settings(kind: type[T], node: DictConfig) -> T:
 
 def as_path(value: Any) -> Path:
     return Path(str(value)).expanduser()
+
+
+def as_paths(value: Any) -> list[Path]:
+    """One path, or a [list,of,them]."""
+    return [as_path(own) for own in (value if isinstance(value, ListConfig) else [value])]
 
 
 def choose_device(name: str | None) -> torch.device:

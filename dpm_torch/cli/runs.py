@@ -1,5 +1,6 @@
 """Run folders: claiming one, and finding a finished one."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from dpm_torch.files import write_atomically
 
 MODEL = "model.safetensors"
 CONFIG = "config.yaml"
+RESULTS = "metrics.json", "predictions.csv", "annotations.json"
 
 _HEADER = b"# The settings of a dpm_torch job.\n"
 _NO_EFFECT_ON_RESULTS = "output_dir", "cache_dir", "device", "compile", "trainer"
@@ -32,7 +34,7 @@ def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def claim(folder: Path, config: DictConfig, results: list[str]) -> None:
+def claim(folder: Path, config: DictConfig, results: Sequence[str]) -> None:
     """Record a job's settings in its folder, unless that would replace `results` made with other settings."""
     ours = resolved(config)
     saved = folder / CONFIG
@@ -55,7 +57,8 @@ def newest_model(config: DictConfig) -> Path | None:
     """The model of the last run below `runs/` that finished this task on this data set."""
 
     def subject(flat: dict[str, Any]) -> list[Any]:
-        return [flat.get(key) for key in ("task.name", "dataset.name", "dataset.root", "dataset.classes")]
+        keys = "task.name", "task.ignore_pose", "dataset.name", "dataset.root", "dataset.classes"
+        return [flat.get(key) for key in keys]
 
     wanted = subject(flattened(resolved(config)))
     models = [path for path in RUNS.rglob(MODEL) if subject(_read(path.parent)) == wanted]

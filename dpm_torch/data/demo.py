@@ -4,16 +4,15 @@ Each kind has objects that move about from picture to picture, among clutter, so
 """
 
 import io
+import itertools
 import math
 import random
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from dpm_torch.data.folders import read_folders
-from dpm_torch.data.samples import Dataset
+from dpm_torch.data.samples import Dataset, Instance, Sample
 from dpm_torch.files import write_atomically
 
 COUNTS = {"train": 24, "test": 12}  # of each class
@@ -39,8 +38,8 @@ _OBJECTS: dict[str, list[Outline]] = {
 }
 
 
-def draw_scene(label: str, rng: random.Random) -> Image.Image:
-    """One picture of a class."""
+def draw_scene(label: str, rng: random.Random) -> tuple[Image.Image, list[Instance]]:
+    """One picture of a class, and its objects."""
     width, height = rng.choice([(256, 192), (224, 224), (192, 256), (256, 208)])
 
     def colour() -> tuple[int, int, int]:
@@ -52,24 +51,31 @@ def draw_scene(label: str, rng: random.Random) -> Image.Image:
     for _ in range(14):
         x, y = rng.uniform(0, width), rng.uniform(0, height)
         pen.line((x, y, x + rng.uniform(-50, 50), y + rng.uniform(-50, 50)), colour(), 2)
+    instances = []
     for column in rng.sample([0.22, 0.5, 0.78], rng.randint(2, 3)):
         x, y, size = (column + rng.uniform(-0.08, 0.08)) * width, rng.uniform(0.3, 0.7) * height, rng.uniform(26, 36)
         facing = rng.choice([-1, 1])
-        for outline in _OBJECTS[label]:
-            pen.polygon([(x + facing * size * u, y + size * v) for u, v in outline], colour(), "black", 2)
+        outlines = [[(x + facing * size * u, y + size * v) for u, v in outline] for outline in _OBJECTS[label]]
+        for outline in outlines:
+            pen.polygon(outline, colour(), "black", 2)
+        xs, ys = zip(*itertools.chain(*outlines), strict=True)
+        box = max(min(xs), 0), max(min(ys), 0), min(max(xs) + 1, width), min(max(ys) + 1, height)
+        instances.append(Instance(label, box))
     noise = np.random.default_rng(rng.getrandbits(32)).normal(0, 4, (height, width, 3))
-    return Image.fromarray((np.asarray(image) + noise).clip(0, 255).astype(np.uint8))
+    return Image.fromarray((np.asarray(image) + noise).clip(0, 255).astype(np.uint8)), instances
 
 
 def read_demo(folder: Path, seed: int = 0) -> Dataset:
     """The demo set, drawn into a subfolder of `folder` unless it is already there."""
     root = folder / f"demo-{_VERSION}-seed{seed}"
-    for split, count in COUNTS.items():
-        for label in _OBJECTS:
-            (root / split / label).mkdir(parents=True, exist_ok=True)
-            for index in range(count):
-                if not (path := root / split / label / f"{index:02}.png").exists():
-                    content = io.BytesIO()
-                    draw_scene(label, random.Random(f"{seed} {split} {label} {index}")).save(content, "PNG")
-                    write_atomically(path, content.getvalue())
-    return replace(read_folders(root, "demo"), notes=("synthetic pictures",))
+    samples: dict[str, list[Sample]] = {split: [] for split in COUNTS}
+    for split, label in itertools.product(COUNTS, _OBJECTS):
+        (root / split / label).mkdir(parents=True, exist_ok=True)
+        for index in range(COUNTS[split]):
+            image, instances = draw_scene(label, random.Random(f"{seed} {split} {label} {index}"))
+            file_name = f"{split}/{label}/{index:02}.png"
+            if not (root / file_name).exists():
+                image.save(content := io.BytesIO(), "PNG")
+                write_atomically(root / file_name, content.getvalue())
+            samples[split].append(Sample(root / file_name, file_name, (label,), instances=tuple(instances)))
+    return Dataset("demo", samples["train"], samples["test"], ("synthetic pictures",))

@@ -1,10 +1,8 @@
 """Data sets that are one folder a class."""
 
-import random
-from dataclasses import replace
 from pathlib import Path
 
-from dpm_torch.data.images import find_images, fingerprint, is_stray
+from dpm_torch.data.images import find_images, is_stray
 from dpm_torch.data.samples import Dataset, Sample
 from dpm_torch.errors import InputError
 
@@ -25,24 +23,6 @@ def read_folders(root: Path, name: str = "folder") -> Dataset:
     return dataset
 
 
-def hold_out(dataset: Dataset, share: float, seed: int) -> Dataset:
-    """Test on a seeded `share` of each class's training photos, leaving it at least one to train on.
-
-    Copies of one file stay on the same side, and the choice depends on content alone, not on names.
-    """
-    if not 0 <= share < 1:
-        raise InputError(f"the share to hold out must be at least 0 and below 1, not {share}")
-    draws = {sample: random.Random(f"{seed} {fingerprint(sample.path)}").random() for sample in dataset.train}
-    held: set[float] = set()
-    for label in dataset.classes:
-        distinct = sorted({draw for sample, draw in draws.items() if sample.label == label})
-        count = min(max(round(share * len(distinct)), share > 0), len(distinct) - 1)
-        held.update(distinct[:count])
-    train, test = ([s for s in dataset.train if (draws[s] in held) == side] for side in (False, True))
-    notes = *dataset.notes, f"held out from the training photos ({share:.0%}, dataset.seed={seed})"
-    return replace(dataset, train=train, test=test, notes=notes, held_out=True)
-
-
 def _subfolders(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}. Give the data's folder as dataset.root=")
@@ -55,7 +35,7 @@ def _holds_classes(folder: Path) -> bool:
 
 def _read_classes(folder: Path, root: Path) -> list[Sample]:
     samples = [
-        Sample(path, path.relative_to(root).as_posix(), own.name)
+        Sample(path, path.relative_to(root).as_posix(), (own.name,))
         for own in _subfolders(folder)
         for path in find_images(own)
     ]

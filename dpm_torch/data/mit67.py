@@ -2,6 +2,7 @@
 
 from pathlib import Path, PurePosixPath
 
+from dpm_torch.data.lists import read_lines
 from dpm_torch.data.samples import Dataset, Sample
 from dpm_torch.errors import InputError
 
@@ -12,14 +13,10 @@ def read_mit67(root: Path) -> Dataset:
 
 
 def _read_list(path: Path) -> list[Sample]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read MIT-67's list {path} as UTF-8 text: {error}") from error
     samples = []
-    for number, line in enumerate(lines, 1):
-        if entry := PurePosixPath(line.strip().replace("\\", "/")).parts:
+    for number, line in enumerate(read_lines(path), 1):
+        if entry := PurePosixPath(line.replace("\\", "/")).parts:
             if len(entry) != 2:
                 raise InputError(f"{path}, line {number}: expected <class>/<file>, not {line!r}")
-            samples.append(Sample(path.parent.joinpath("Images", *entry), "/".join(["Images", *entry]), entry[0]))
+            samples.append(Sample(path.parent.joinpath("Images", *entry), "/".join(["Images", *entry]), entry[:1]))
     return samples

@@ -6,14 +6,51 @@ from pathlib import Path
 
 from dpm_torch.errors import InputError
 
+Box = tuple[float, float, float, float]
+
+POSES = "left", "right", "frontal", "rear", "unspecified"
+
+
+def split_pose(label: str) -> tuple[str, str | None]:
+    """A label's class, and its pose if it names one.
+
+    >>> split_pose("horse-left"), split_pose("go-kart")
+    (('horse', 'left'), ('go-kart', None))
+    """
+    name, _, pose = label.rpartition("-")
+    return (name, pose.lower()) if name and pose.lower() in POSES else (label, None)
+
+
+@dataclass(frozen=True)
+class Instance:
+    """An object in a photo."""
+
+    name: str
+    box: Box
+    pose: str = "unspecified"
+    difficult: bool = False
+    truncated: bool = False
+
 
 @dataclass(frozen=True)
 class Sample:
-    """A photo and its class."""
+    """A photo and what is known of it."""
 
     path: Path
     file_name: str  # its path below the data set's root, with forward slashes
-    label: str
+    labels: tuple[str, ...]  # what it is an example of
+    also_shows: tuple[str, ...] = ()  # further classes, for which it is no negative either
+    instances: tuple[Instance, ...] | None = None  # None where the set has no boxes
+
+    @property
+    def label(self) -> str:
+        """The label of a photo that has just one, as a scene has."""
+        [label] = self.labels
+        return label
+
+    def lacks(self, label: str) -> bool:
+        """Whether the photo is known not to show the label's class, in any pose."""
+        return split_pose(label)[0] not in {split_pose(own)[0] for own in self.labels + self.also_shows}
 
 
 @dataclass(frozen=True)
@@ -28,11 +65,31 @@ class Dataset:
 
     @property
     def classes(self) -> list[str]:
-        return sorted({sample.label for sample in self.train})
+        return sorted({label for sample in self.train for label in sample.labels})
 
     def only(self, classes: Sequence[str]) -> "Dataset":
-        """The samples of some classes."""
-        if unknown := sorted(set(classes) - set(self.classes)):
+        """Keep some classes, or some poses of them. The other photos stay, as negatives."""
+        if unknown := sorted(set(classes) - {*self.classes, *(split_pose(label)[0] for label in self.classes)}):
             raise InputError(f"{self.name} has no class {', '.join(unknown)}. It has: {', '.join(self.classes)}")
-        train, test = ([sample for sample in part if sample.label in classes] for part in (self.train, self.test))
-        return replace(self, train=train, test=test)
+
+        def narrowed(sample: Sample) -> Sample:
+            kept = tuple(label for label in sample.labels if {label, split_pose(label)[0]} & set(classes))
+            dropped = tuple(label for label in sample.labels if label not in kept)
+            return replace(sample, labels=kept, also_shows=sample.also_shows + dropped)
+
+        return replace(self, train=list(map(narrowed, self.train)), test=list(map(narrowed, self.test)))
+
+    def without_poses(self) -> "Dataset":
+        """Label by class alone. A photo of a pose that was left out is an example of its class again."""
+        kinds = {split_pose(label)[0] for label in self.classes}
+
+        def merged(sample: Sample) -> Sample:
+            posed = [label for label in sample.also_shows if split_pose(label)[1]]
+            labels = {split_pose(label)[0] for label in (*sample.labels, *posed)} & kinds
+            return replace(sample, labels=tuple(sorted(labels)))
+
+        return replace(self, train=list(map(merged, self.train)), test=list(map(merged, self.test)))
+
+    def labelled(self) -> "Dataset":
+        """Without the photos that are only negatives."""
+        return replace(self, train=[s for s in self.train if s.labels], test=[s for s in self.test if s.labels])

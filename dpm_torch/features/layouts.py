@@ -44,28 +44,41 @@ def _aspects(size: Size) -> list[float]:
 
 @dataclass(frozen=True)
 class SlidingLayout:
-    """voc-release5's pyramid, for objects of any size: every scale until the image is five cells across."""
+    """voc-release5's pyramid, for objects of any size: every scale until the image is five cells across.
+
+    Each scale has a level for each of `stretches`, whose cells are that many times as wide as high. With several, a
+    window's aspect is latent. With a `resolution`, levels start where the image's long side has that many pixels.
+    """
 
     levels_per_octave: int = 10
     cell_size: int = 8
+    stretches: tuple[float, ...] = (1.0,)
+    resolution: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stretches", tuple(self.stretches))  # JSON and YAML give lists
 
     def plan(self, size: Size, first_octave: int = 0) -> list[LevelPlan]:
         steps = self.levels_per_octave
         count = max(1 + math.floor(steps * math.log2(min(size) / (5 * self.cell_size))), steps)
+        first = first_octave * steps
+        if self.resolution is not None:
+            first = max(first, min(math.ceil(steps * math.log2(max(size) / self.resolution)), count - 1))
 
-        def grid(octave: int, step: int) -> Grid:
+        def grid(octave: int, step: int, widening: float) -> Grid:
             # Octaves below 0 use smaller cells, so nothing is enlarged; those above halve the image again and again.
             sizes = [_scaled(size, 2 ** (-step / steps))]
             for _ in range(octave):
                 sizes.append(_scaled(sizes[-1], 0.5))
             cell = self.cell_size * 2.0 ** min(octave, 0)
-            return Grid(tuple(sizes), (cell, cell))
+            return Grid(tuple(sizes), (cell / widening, cell * widening))
 
         plans = []
-        for level in range(first_octave * steps, count):
+        for level, widening in itertools.product(range(first, count), map(math.sqrt, self.stretches)):
             octave, step = divmod(level, steps)
             stride = self.cell_size * 2 ** (level / steps)
-            plans.append(LevelPlan(grid(octave, step), grid(octave - 1, step), (stride, stride), octave))
+            grids = grid(octave, step, widening), grid(octave - 1, step, widening)
+            plans.append(LevelPlan(*grids, (stride / widening, stride * widening), octave))
         return plans
 
 

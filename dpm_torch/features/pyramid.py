@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dpm_torch.features.extractors import Extractor
-from dpm_torch.features.layouts import Layout, Size
+from dpm_torch.features.layouts import Layout, LevelPlan, Size
 
 T = TypeVar("T")
 
@@ -42,9 +42,13 @@ class ImageLevels(NamedTuple):
 def extract_levels(
     image: Tensor, extractor: Extractor, layout: Layout, first_octave: int = 0, compiled: bool = False
 ) -> ImageLevels:
-    """The pyramid of a (3, H, W) image. A map that serves roots and also parts is computed once."""
+    """The pyramid of a (3, H, W) image."""
+    return fill_levels(image, extractor, layout.plan((image.shape[1], image.shape[2]), first_octave), compiled)
+
+
+def fill_levels(image: Tensor, extractor: Extractor, plans: Sequence[LevelPlan], compiled: bool = False) -> ImageLevels:
+    """Some levels of a (3, H, W) image. A map that serves roots and also parts is computed once."""
     size = image.shape[1], image.shape[2]
-    plans = layout.plan(size, first_octave)
     grids = list(dict.fromkeys(grid for plan in plans for grid in (plan.parts, plan.roots)))
     maps = dict(zip(grids, extractor(image, grids, compiled), strict=True))
     return ImageLevels(size, [Level(maps[plan.roots], maps[plan.parts], plan.stride, plan.octave) for plan in plans])

@@ -1,5 +1,6 @@
 """The deformable part model: a mixture of stars for each class."""
 
+import copy
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
@@ -14,7 +15,7 @@ from dpm_torch.models.component import Component
 from dpm_torch.models.placements import Placements
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.models.scoring import RootScores, score_roots
-from dpm_torch.ops.boxes import area, clip_boxes, nms, predict_boxes
+from dpm_torch.ops.boxes import area, nms
 from dpm_torch.ops.tuning import Tuning, fastest_dtype
 
 Found = dict[str, Tensor]
@@ -33,6 +34,7 @@ class DPM(nn.Module):
         rule: The root placements that are searched.
         radius: How many cells a part may move along each axis.
         thresholds: Each class's default score threshold; -1, the margin, if not given.
+        trained_on: The fingerprints of the training photos.
     """
 
     thresholds: Tensor
@@ -46,6 +48,7 @@ class DPM(nn.Module):
         rule: PlacementRule = PlacementRule(),  # noqa: B008 (frozen)
         radius: int = 4,
         thresholds: Sequence[float] | None = None,
+        trained_on: Tensor | None = None,
     ) -> None:
         super().__init__()
         if {component.label for component in components} != set(range(len(classes))) or not classes:
@@ -56,6 +59,7 @@ class DPM(nn.Module):
         self._components = nn.ModuleList(components)
         self.extractor, self.layout, self.rule, self.radius = extractor, layout, rule, radius
         self.register_buffer("thresholds", torch.tensor(thresholds or [-1.0] * len(classes), dtype=torch.float))
+        self.trained_on = torch.zeros(0, dtype=torch.long) if trained_on is None else trained_on
         self.compiled = False
         self.search_dtype: torch.dtype | None = torch.float32
 
@@ -79,25 +83,38 @@ class DPM(nn.Module):
         """
         self.compiled, self.search_dtype = True, dtype
 
-    def forward(self, images: Sequence[Tensor], threshold: float | None = None) -> list[Found]:
+    def only(self, classes: Sequence[str]) -> "DPM":
+        """A copy with some of the classes, in the given order."""
+        labels = [self.classes.index(name) for name in classes]
+        model = copy.deepcopy(self)
+        model._components = nn.ModuleList(c for c in model.components if c.label in labels)
+        for component in model.components:
+            component.label = labels.index(component.label)
+        model.classes, model.thresholds = list(classes), self.thresholds[labels]
+        return model
+
+    def forward(
+        self, images: Sequence[Tensor], threshold: float | None = None, limit: int | None = None
+    ) -> list[Found]:
         """Detect in (3, H, W) images, uint8 or float in 0..1. Returns a dict for each, best first.
 
         `boxes` (N, 4) are predicted from the parts, clipped, and thinned by NMS within each class. `scores` (N,) are
         above `threshold` (default: each class's own), and differentiable. `labels` (N,) index `classes`. `parts`
-        (N, P, 4) are not clipped, and are NaN where a class has fewer than P.
+        (N, P, 4) are not clipped, and are NaN where a class has fewer than P. With a `limit`, only that many of a
+        class's best windows in an image enter NMS, which keeps a low threshold cheap.
         """
         thresholds = self.thresholds if threshold is None else torch.full_like(self.thresholds, threshold)
         candidates: list[list[tuple[Placements, Tensor]]] = [[] for _ in images]
         results: list[Found] = []
         for indices, scored in self._search(images):
             while len(results) < indices[0]:  # finish the images before this batch, and free their pyramids
-                results.append(self._suppress(candidates[len(results)]))
+                results.append(self._suppress(candidates[len(results)], limit))
                 candidates[len(results) - 1] = []
-            placed, boxes = self._candidates(scored, thresholds)
+            placed, boxes = self._candidates(scored, thresholds, limit)
             for piece in placed.images.unique().tolist():
                 rows = placed.images == piece
                 candidates[indices[piece]].append((placed[rows], boxes[rows]))
-        return results + [self._suppress(own) for own in candidates[len(results) :]]
+        return results + [self._suppress(own, limit) for own in candidates[len(results) :]]
 
     def best_placements(self, images: Sequence[Tensor]) -> Found:
         """Each class's best placement in each image: `scores` (B, K), `boxes` (B, K, 4) and `parts` (B, K, P, 4).
@@ -172,28 +189,32 @@ class DPM(nn.Module):
                 yield indices, self.search(pyramid, bank)
 
     @torch.no_grad()
-    def _candidates(self, scored: RootScores, thresholds: Tensor) -> tuple[Placements, Tensor]:
-        """The placements above their thresholds, and their boxes: clipped, predicted and clipped, as in release 5."""
+    def _candidates(self, scored: RootScores, thresholds: Tensor, limit: int | None) -> tuple[Placements, Tensor]:
+        """The placements above their thresholds, and their predicted boxes."""
         exact = self._tuning.dtype == torch.float32
         scores, views = scored.by_class()
         limits = thresholds[scored.bank.labels.view(scored.bank.classes, -1)[:, 0]]
-        windows, classes = (scores > limits - (0 if exact else _BF16_MARGIN)).nonzero().unbind(1)
+        above = scores > limits - (0 if exact else _BF16_MARGIN)
+        if limit is None:
+            windows, classes = above.nonzero().unbind(1)
+        else:
+            table, firsts = scored.by_image(scores.masked_fill(~above, -torch.inf))
+            top, rows = table.topk(min(limit, table.shape[1]), 1)
+            images, ranks, classes = (top > -torch.inf).nonzero().unbind(1)
+            windows = firsts[images] + rows[images, ranks, classes]
         placed = scored.place(windows, views[windows, classes])
         if not exact:
             placed.scores.copy_(self.rescore(placed))
 
-        roots, sizes = placed.root_boxes(), scored.pyramid.image_sizes[placed.images]
-        clipped = clip_boxes(roots, sizes)
-        filters = torch.cat([roots[:, None], placed.part_boxes()], 1)
-        boxes = clip_boxes(predict_boxes(clipped, filters, scored.bank.box_coefficients[placed.views]), sizes)
-        good = (area(clipped) > 0) & (area(boxes) > 0) & (placed.scores > thresholds[placed.labels])
+        boxes = placed.predicted_boxes()
+        good = (area(placed.windows()) > 0) & (area(boxes) > 0) & (placed.scores > thresholds[placed.labels])
         return placed[good], boxes[good]
 
     def _part_boxes(self, placements: Placements) -> Tensor:
         boxes = placements.part_boxes()
         return F.pad(boxes, (0, 0, 0, self._most_parts - boxes.shape[1]), value=torch.nan)
 
-    def _suppress(self, candidates: list[tuple[Placements, Tensor]]) -> Found:
+    def _suppress(self, candidates: list[tuple[Placements, Tensor]], limit: int | None) -> Found:
         """One image's detections: NMS within each class, across all of its pyramids."""
         zeros = self.thresholds.new_zeros
         boxes = torch.cat([zeros(0, 4), *(own for _, own in candidates)])
@@ -202,6 +223,7 @@ class DPM(nn.Module):
         kept = torch.zeros_like(labels, dtype=torch.bool)
         for label in labels.unique().tolist():
             rows = (labels == label).nonzero()[:, 0]
+            rows = rows[scores[rows].argsort(descending=True, stable=True)[:limit]]
             kept[rows[nms(boxes[rows], scores[rows])]] = True
 
         masks = kept.split([len(placed) for placed, _ in candidates])

@@ -14,6 +14,7 @@ _START_DEFORMATION = (0.01, 0.0, 0.01, 0.0)
 _START_NORM = 0.1
 _RESTARTS = 10
 _MAX_MOVES = 1000
+_CLUSTERING_RESTARTS = 25
 
 
 def with_parts(component: Component, count: int, size: Size, generator: torch.Generator) -> Component:
@@ -59,11 +60,38 @@ def place_parts(energy: Tensor, count: int, size: Size, generator: torch.Generat
     return [divmod(window, columns) for window in best]
 
 
-def root_size(boxes: Tensor, cell_size: int = 8) -> Size:
-    """The root, in cells, for (N, 4) boxes: their commonest aspect, at the area of their 20th percentile."""
+def root_size(boxes: Tensor, cell_size: int = 8, mean_aspect: bool = False) -> Size:
+    """The root, in cells, for (N, 4) boxes: their commonest (or mean) aspect, at the area of their 20th percentile."""
     widths, heights = (boxes[:, 2:] - boxes[:, :2]).float().cpu().unbind(1)
     bins = (((heights / widths).log() + 2) / 0.02).round().clamp(0, 200)
     density = torch.exp(-((torch.arange(201)[:, None] - bins) ** 2) / 400).sum(1)
-    aspect = math.exp(int(density.argmax()) * 0.02 - 2)
+    log_aspect = -(widths / heights).mean().log().clamp(-2, 2) if mean_aspect else int(density.argmax()) * 0.02 - 2
+    aspect = math.exp(log_aspect)
     width = math.sqrt(float((widths * heights).quantile(0.2, interpolation="lower").clamp(3000, 5000)) / aspect)
-    return max(round_half_up(width * aspect / cell_size), 1), max(round_half_up(width / cell_size), 1)
+    return round_half_up(width * aspect / cell_size), round_half_up(width / cell_size)
+
+
+def aspect_groups(boxes: Tensor, count: int) -> list[Tensor]:
+    """The indices of (N, 4) boxes in `count` equal groups, from the widest to the tallest."""
+    sides = boxes[:, 2:] - boxes[:, :2]
+    return list((sides[:, 1] / sides[:, 0]).argsort(stable=True).tensor_split(count))
+
+
+def left_right_clusters(windows: Tensor, mirrored: Tensor, generator: torch.Generator) -> Tensor:
+    """Which of (N, ...) windows to swap for their mirror images, so that all face the same way.
+
+    A window and its mirror image lie in opposite clusters. The clusters are tightest where their means are furthest
+    apart, so this maximises |sum of sign * (window - mirror image)|, changing the worst sign at each step.
+    """
+    differences = (windows - mirrored).flatten(1)
+    gram = (differences @ differences.T).fill_diagonal_(0)
+    signs = (torch.randint(2, (_CLUSTERING_RESTARTS, len(gram)), generator=generator) * 2 - 1).to(gram)
+    pulls, restarts = signs @ gram, torch.arange(len(signs), device=gram.device)
+    for _ in range(10 * len(gram)):
+        agreement, worst = (signs * pulls).min(1)
+        if not (agreement < 0).any():
+            break
+        changes = -2 * signs[restarts, worst] * (agreement < 0)
+        signs[restarts, worst] += changes
+        pulls += changes[:, None] * gram[worst]
+    return signs[(signs * pulls).sum(1).argmax()] < 0

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dpm_torch.features.pyramid import Canvas, Pyramid
 from dpm_torch.models.bank import FilterBank
+from dpm_torch.ops.boxes import clip_boxes, predict_boxes
 from dpm_torch.ops.deformation import deformation_features
 
 
@@ -57,6 +58,19 @@ class Placements:
         """(N, P, 4), unclipped."""
         size = self.cells.new_tensor(self.bank.parts.shape[2:4])
         return cell_boxes(self._part_cells(), size, self.pyramid.strides[self.levels, None] / 2)
+
+    def windows(self) -> Tensor:
+        """(N, 4): the root boxes, clipped to their images."""
+        return clip_boxes(self.root_boxes(), self.pyramid.image_sizes[self.images])
+
+    def filter_boxes(self) -> Tensor:
+        """(N, 1 + P, 4), unclipped: the root, and then the parts."""
+        return torch.cat([self.root_boxes()[:, None], self.part_boxes()], 1)
+
+    def predicted_boxes(self) -> Tensor:
+        """(N, 4): clipped, predicted from the parts and clipped again, as in release 5."""
+        boxes = predict_boxes(self.windows(), self.filter_boxes(), self.bank.box_coefficients[self.views])
+        return clip_boxes(boxes, self.pyramid.image_sizes[self.images])
 
     def features(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """For each component that occurs: its index, its rows here, and their (n, D) feature vectors.

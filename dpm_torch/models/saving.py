@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from dpm_torch.errors import InputError
@@ -17,24 +18,39 @@ from dpm_torch.files import write_atomically
 from dpm_torch.models.component import Component
 from dpm_torch.models.dpm import DPM
 from dpm_torch.models.kernel_svm import KernelSVM
+from dpm_torch.models.localizer import Localizer
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.models.scene import SceneClassifier
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+BUNDLED = Path(__file__).parents[1] / "bundled"
 
-Model = DPM | SceneClassifier
+Model = DPM | Localizer | SceneClassifier
 Source = str | PathLike[str]
 
 _LAYOUTS = {"sliding": SlidingLayout, "fitted": FittedLayout}
 
 
-def save(model: Model, path: Source) -> None:
-    """Write a model that `load` reads back whole."""
-    dpm = model.dpm if isinstance(model, SceneClassifier) else model
+def save(model: Model, path: Source, half: bool = False) -> None:
+    """Write a model that `load` reads back whole; with `half`, its filters rounded to half precision."""
+    header, tensors = _described(model if isinstance(model, DPM) else model.dpm)
+    header = {"format_version": FORMAT_VERSION, "kind": "dpm"} | header
+    if isinstance(model, SceneClassifier):
+        header |= {"kind": "scene", "baselines": {name: {"gamma": svm.gamma} for name, svm in model.baselines.items()}}
+        tensors |= {"vocabulary": model.vocabulary, "trained_on": model.trained_on}
+        tensors |= model.baselines.state_dict(prefix="baselines.")
+    elif isinstance(model, Localizer):
+        earlier = [_described(stage, f"stages.{index}.") for index, stage in enumerate(model.stages[:-1])]
+        header |= {"kind": "localizer", "edge_energy": model.edge_energy, "stages": [own for own, _ in earlier]}
+        tensors |= {name: tensor for _, own in earlier for name, tensor in own.items()}
+    tensors = {name: t.half() if half and name.endswith((".root", ".parts")) else t for name, t in tensors.items()}
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    write_atomically(Path(path), safetensors.torch.save(tensors, {"dpm_torch": json.dumps(header)}))
+
+
+def _described(dpm: DPM, prefix: str = "") -> tuple[dict[str, Any], dict[str, Tensor]]:
     layout = next(name for name, kind in _LAYOUTS.items() if isinstance(dpm.layout, kind))
-    header: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "kind": "dpm",
+    header = {
         "classes": dpm.classes,
         "features": dpm.extractor.settings(),
         "layout": {"name": layout, **asdict(dpm.layout)},
@@ -42,25 +58,25 @@ def save(model: Model, path: Source) -> None:
         "radius": dpm.radius,
         "components": [component.settings() for component in dpm.components],
     }
-    tensors = {"thresholds": dpm.thresholds}
+    tensors = {f"{prefix}thresholds": dpm.thresholds, f"{prefix}trained_on": dpm.trained_on}
     for index, component in enumerate(dpm.components):
-        tensors |= component.state_dict(prefix=f"components.{index}.")
-    if isinstance(model, SceneClassifier):
-        header |= {"kind": "scene", "baselines": {name: {"gamma": svm.gamma} for name, svm in model.baselines.items()}}
-        tensors |= {"vocabulary": model.vocabulary, "trained_on": model.trained_on}
-        tensors |= model.baselines.state_dict(prefix="baselines.")
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    write_atomically(Path(path), safetensors.torch.save(tensors, {"dpm_torch": json.dumps(header)}))
+        tensors |= component.state_dict(prefix=f"{prefix}components.{index}.")
+    return header, tensors
 
 
 def load(source: Source | Sequence[Source]) -> Model:
-    """Open a `.safetensors` model or a voc-release5 `.mat`, on the CPU. A list of detectors becomes one model."""
+    """Open a `.safetensors` file, a voc-release5 `.mat` or a bundled model's name, on the CPU.
+
+    A list of detectors becomes one model.
+    """
     if not isinstance(source, str | PathLike):
         models = [load(one) for one in source]
         return models[0] if len(models) == 1 else _merged(models).eval()
     path = Path(source).expanduser()
     if not path.is_file():
-        raise InputError(f"there is no model file {path}")
+        if str(source) not in (names := bundled_models()):
+            raise InputError(f"there is no model file {path}. The bundled models are: {', '.join(names)}")
+        path = names[str(source)]
     if path.suffix.lower() == ".mat":
         from dpm_torch.models.matlab import import_release5  # SciPy is slow to import
 
@@ -77,28 +93,39 @@ def load(source: Source | Sequence[Source]) -> Model:
         raise InputError(f"{path} is damaged, or is not a dpm_torch model ({type(error).__name__}: {error})") from error
 
 
+def bundled_models() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUNDLED.glob("*.safetensors"))}
+
+
 def _built(header: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
     def under(prefix: str) -> dict[str, Any]:
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
-    layout = dict(header["layout"])
-    dpm = DPM(
-        header["classes"],
-        [Component(**under(f"components.{i}."), **settings) for i, settings in enumerate(header["components"])],
-        make_extractor(**header["features"]),
-        _LAYOUTS[layout.pop("name")](**layout),
-        PlacementRule(**header["rule"]),
-        header["radius"],
-        tensors["thresholds"].tolist(),
-    )
+    def built(header: dict[str, Any], prefix: str = "") -> DPM:
+        layout = dict(header["layout"])
+        return DPM(
+            header["classes"],
+            [Component(**under(f"{prefix}components.{i}."), **own) for i, own in enumerate(header["components"])],
+            make_extractor(**header["features"]),
+            _LAYOUTS[layout.pop("name")](**layout),
+            PlacementRule(**header["rule"]),
+            header["radius"],
+            tensors[f"{prefix}thresholds"].tolist(),
+            tensors.get(f"{prefix}trained_on"),  # detectors of version 1 have none
+        )
+
+    dpm = built(header)
     if header["kind"] == "dpm":
         return dpm
+    if header["kind"] == "localizer":
+        earlier = [built(own, f"stages.{index}.") for index, own in enumerate(header["stages"])]
+        return Localizer([*earlier, dpm], header["edge_energy"])
     baselines = {name: KernelSVM(**under(f"baselines.{name}."), **own) for name, own in header["baselines"].items()}
     return SceneClassifier(dpm, baselines, tensors["vocabulary"], tensors["trained_on"])
 
 
 def _merged(models: Sequence[Model]) -> DPM:
-    dpms = [model for model in models if isinstance(model, DPM)]
+    dpms = [m.dpm if isinstance(m, Localizer) else m for m in models if not isinstance(m, SceneClassifier)]
     if not dpms or len(dpms) < len(models):
         raise InputError("a list of models must hold one or more detectors, and no scene model")
     if len({repr((dpm.extractor.settings(), dpm.layout, dpm.rule, dpm.radius)) for dpm in dpms}) > 1:
@@ -111,4 +138,5 @@ def _merged(models: Sequence[Model]) -> DPM:
             components.append(component)
         classes += dpm.classes
     thresholds = [threshold for dpm in dpms for threshold in dpm.thresholds.tolist()]
-    return DPM(classes, components, dpms[0].extractor, dpms[0].layout, dpms[0].rule, dpms[0].radius, thresholds)
+    first, trained_on = dpms[0], torch.cat([dpm.trained_on for dpm in dpms]).unique()
+    return DPM(classes, components, first.extractor, first.layout, first.rule, first.radius, thresholds, trained_on)

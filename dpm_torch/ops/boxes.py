@@ -36,12 +36,16 @@ def predict_boxes(windows: Tensor, filter_boxes: Tensor, coefficients: Tensor) -
     `filter_boxes` is (N, 1 + P, 4), the unclipped root and then the parts. `coefficients` is (N, 4, 2 P + 3): for
     each side, the weights of each filter's centre (x, y) relative to the window, and a constant.
     """
+    inputs, sides = prediction_inputs(windows, filter_boxes)
+    return windows + ((coefficients[..., :-1] * inputs[:, None]).sum(-1) + coefficients[..., -1]) * sides
+
+
+def prediction_inputs(windows: Tensor, filter_boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """What `predict_boxes` weighs, as (N, 2 P + 2), and the (N, 4) lengths in which it measures each side's move."""
     sides = windows[:, 2:] - windows[:, :2] - 1  # release 5 measures between the centres of the end pixels
     shifts = (filter_boxes[..., :2] + filter_boxes[..., 2:] - (windows[:, :2] + windows[:, 2:])[:, None]) / 2
     # A side's move is (shift / side . weights) * side, which a one-pixel window would turn into 0 / 0.
-    inputs = (shifts / sides[:, None].clamp(min=1e-3)).flatten(1)
-    moves = (coefficients[..., :-1] * inputs[:, None]).sum(-1) + coefficients[..., -1]
-    return windows + moves * sides.repeat(1, 2)
+    return (shifts / sides[:, None].clamp(min=1e-3)).flatten(1), sides.repeat(1, 2)
 
 
 def nms(boxes: Tensor, scores: Tensor, max_overlap: float = 0.5) -> Tensor:

@@ -70,7 +70,7 @@ def _votes(pixels: Tensor, before: Tensor, shares: Tensor, row_length: int) -> t
 
 
 @Kernel
-def _normalise(histograms: Tensor) -> Tensor:
+def normalise(histograms: Tensor) -> Tensor:
     """(B, 18, h, w) -> (B, 31, h - 2, w - 2): normalise by each of four blocks, clip, and sum both ways."""
     unsigned = histograms[:, :9] + histograms[:, 9:]
     energy = unsigned.square().sum(1, keepdim=True)
@@ -101,17 +101,23 @@ def hog_of_pixels(
     ring = 0 if keep_border else 2
     if min(h, w) <= ring or min(height, width) < 3:
         return pixels.new_zeros(batch, 31, max(h - ring, 0), max(w - ring, 0))
+    histograms = cell_histograms(pixels, cell, compiled)
+    if keep_border:
+        histograms = F.pad(histograms, (1, 1, 1, 1), mode="replicate")
+    return normalise[compiled](histograms.contiguous())
 
+
+def cell_histograms(pixels: Tensor, cell: tuple[float, float], compiled: bool = False) -> Tensor:
+    """The (B, 18, h, w) votes of (B, C, H, W) pixels, at least three each way, before they are normalised."""
+    batch, _, height, width = pixels.shape
+    h, w = round_half_up(height / cell[0]), round_half_up(width / cell[1])
     # Bilinear voting is separable: scatter along each pixel row, then mix the rows.
     down, across = _shares(height, cell[0], pixels.device), _shares(width, cell[1], pixels.device)
     slots, first, second = _votes[compiled](pixels, across.before, across.of_pixel, w + 2)
     rows = pixels.new_zeros(batch, height - 2, BINS * (w + 2))
     rows.scatter_add_(2, slots, first)
     rows[..., 1:].scatter_add_(2, slots, second)
-    histograms = mix_rows(rows, down.pixels, down.of_cell).view(batch, h, BINS, w + 2).transpose(1, 2)[..., 1:-1]
-    if keep_border:
-        histograms = F.pad(histograms, (1, 1, 1, 1), mode="replicate")
-    return _normalise[compiled](histograms.contiguous())
+    return mix_rows(rows, down.pixels, down.of_cell).view(batch, h, BINS, w + 2).transpose(1, 2)[..., 1:-1]
 
 
 def hog(images: Tensor, cell_size: int = 8, *, keep_border: bool = False) -> Tensor:

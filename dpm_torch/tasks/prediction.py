@@ -1,6 +1,6 @@
 """Running a saved model on new photos."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -40,6 +40,13 @@ def photo_batches(
             rows, images = [], []
     if images:
         yield rows, images
+
+
+def require_known(wanted: Iterable[str], classes: Sequence[str]) -> None:
+    """Refuse to score a model on classes that it lacks."""
+    if unknown := sorted(set(wanted) - set(classes)):
+        choice = f"Choose among its own with dataset.classes=[{','.join(classes)}]"
+        raise InputError(f"the model has no class {', '.join(unknown)}. {choice}")
 
 
 def result_name(model: Model) -> str:

@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dpm_torch.data.images import fingerprint, read_image
+from dpm_torch.data.images import read_image
 from dpm_torch.data.samples import Sample
+from dpm_torch.data.splits import fingerprints
 from dpm_torch.errors import require
 from dpm_torch.features.cache import PyramidCache
 from dpm_torch.features.descriptors import DESCRIPTORS, describe
@@ -24,13 +25,9 @@ from dpm_torch.models.scene import SceneClassifier
 from dpm_torch.progress import progress
 from dpm_torch.tasks.run import Run
 from dpm_torch.training.baselines import fit_kernel_svm, k_means
-from dpm_torch.training.callbacks import RoundProgress, RoundRecorder
 from dpm_torch.training.latent_svm import LatentSVM, fit
 from dpm_torch.training.mining import Positive, Problem
 from dpm_torch.training.settings import SVMSettings
-from dpm_torch.viz.filters import draw_component
-
-CHECKPOINT = "checkpoint.safetensors"
 
 # Each baseline's SVM: its cost, and the sharpness of its Gaussian kernel (None: histogram intersection).
 _KERNEL_SVMS = {"hog": (3.0, 1.0), "gist_grey": (5.0, 2.0), "gist": (5.0, 2.0), "sp": (10.0, None)}
@@ -98,7 +95,7 @@ def train_scenes(samples: Sequence[Sample], settings: SceneSettings, extractor: 
     del descriptors
     owners, starts = _cluster(gists, labels, settings.components, run.seed)
     dpm = _train_dpm(_Photos(paths, labels, starts), classes, owners, settings, extractor.to(run.device), run)
-    trained_on = torch.tensor([fingerprint(path) for path in paths]).unique()
+    trained_on = fingerprints(samples)
     return SceneClassifier(dpm, baselines, vocabulary, trained_on).to(run.device)
 
 
@@ -149,7 +146,7 @@ def _train_dpm(
     cover = 1.0 if settings.fixed_root else settings.min_overlap
     layout = FittedLayout(settings.root_size, settings.levels_per_octave, cover, settings.resolution)
     rule = PlacementRule(inside_image=True, min_image_overlap=cover, fixed=settings.fixed_root)
-    callbacks = [RoundProgress(), RoundRecorder(run.writer, run.folder / CHECKPOINT)]
+    callbacks = run.callbacks()
 
     def trained(components: list[Component], stage: str, levels: FittedLayout, rounds: int) -> DPM:
         dpm = DPM(classes, components, extractor, layout, rule, settings.radius).to(run.device)
@@ -171,9 +168,7 @@ def _train_dpm(
         generator, size = torch.Generator().manual_seed(run.seed), (settings.part_size, settings.part_size)
         stars = [with_parts(component, settings.parts, size, generator) for component in dpm.components]
         dpm = trained(stars, "parts", layout, settings.rounds.parts)
-    for label, name in enumerate(classes):
-        pictures = [draw_component(c, dpm.radius) for c in dpm.components if c.label == label]
-        run.writer.add_image(f"weights/{name}", torch.cat(pictures, 1))
+    run.log_weights(dpm)
     return dpm
 
 

@@ -1,20 +1,20 @@
 """Scoring a scene model on a test set: Pandey and Lazebnik's Tables 2 and 3, and pictures."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from dpm_torch.data.images import fingerprint, read_image
+from dpm_torch.data.images import read_image
 from dpm_torch.data.samples import Dataset
+from dpm_torch.data.splits import without_leaks
 from dpm_torch.data.writers import write_json, write_predictions
-from dpm_torch.errors import InputError
 from dpm_torch.metrics.classification import class_rates, confusion_matrix, mean_class_accuracy
 from dpm_torch.models.scene import SceneClassifier, fuse
-from dpm_torch.tasks.prediction import photo_batches
+from dpm_torch.tasks.prediction import photo_batches, require_known
 from dpm_torch.viz.confusion import draw_confusion
 from dpm_torch.viz.placements import draw_placement
 from dpm_torch.viz.tables import percent_table
@@ -96,14 +96,8 @@ class SceneResults:
 @torch.no_grad()
 def evaluate_scenes(model: SceneClassifier, dataset: Dataset) -> SceneResults:
     """Run every classifier of a model on a data set's test photos."""
-    if unknown := sorted({sample.label for sample in dataset.test} - set(model.classes)):
-        raise InputError(
-            f"the model has no class {', '.join(unknown)}. Choose among its own with "
-            f"dataset.classes=[{','.join(model.classes)}]"
-        )
-    dataset = _without_leaks(dataset, set(model.trained_on.tolist()))
-    if not dataset.test:
-        raise InputError(f"{dataset.name} has no test photos that the model was not trained on")
+    require_known({sample.label for sample in dataset.test}, model.classes)
+    dataset = without_leaks(dataset, model.trained_on)
     scores, boxes, parts = [], [], []
     for rows, images in photo_batches([sample.path for sample in dataset.test], "testing"):
         own, best = model.score(images)
@@ -113,16 +107,6 @@ def evaluate_scenes(model: SceneClassifier, dataset: Dataset) -> SceneResults:
         parts.append(best["parts"][where])
     joined = {name: torch.cat([batch[name] for batch in scores]).cpu() for name in scores[0]}
     return SceneResults(dataset, model.classes, "+".join(model.fused), joined, torch.cat(boxes), torch.cat(parts))
-
-
-def _without_leaks(dataset: Dataset, trained_on: set[int]) -> Dataset:
-    """Drop training photos from a test set that was drawn here, maybe not as in training. A given split stays whole."""
-    fresh = [sample for sample in dataset.test if fingerprint(sample.path) not in trained_on]
-    if not (seen := len(dataset.test) - len(fresh)):
-        return dataset
-    if dataset.held_out:
-        return replace(dataset, test=fresh, notes=(*dataset.notes, f"{seen} more were trained on, and are left out"))
-    return replace(dataset, notes=(*dataset.notes, f"{seen} of them are copies of training photos"))
 
 
 def write_results(results: SceneResults, folder: Path, writer: SummaryWriter) -> None:

@@ -11,6 +11,8 @@ from dpm_torch.training.priors import Prior
 from dpm_torch.training.settings import SVMSettings
 from dpm_torch.training.solver import Block, Solution, solve
 
+_FEW = 500  # negatives. However large its capacity, a cache grows from this many, in step with its support vectors.
+
 
 @dataclass(frozen=True)
 class Vectors:
@@ -51,7 +53,7 @@ class ClassExamples:
 
     @property
     def is_full(self) -> bool:
-        return self.new_negatives >= self.capacity // 2
+        return self.new_negatives >= min(self.capacity // 2, max(self.support_vectors, _FEW))
 
     def count(self, sign: int) -> int:
         """How many positive (+1) or negative (-1) vectors there are."""
@@ -120,7 +122,8 @@ class ClassExamples:
         ranks = torch.cat(hardness)
         positives = int(ranks.isinf().sum())
         self.support_vectors = int((ranks > 0).sum()) - positives
-        room = positives + min(max(self.support_vectors, self.capacity // 2), self.capacity)
+        spare = min(self.capacity // 2, self.support_vectors * 5 // 4 + _FEW)
+        room = positives + min(max(self.support_vectors, spare), self.capacity)
         keep = torch.zeros_like(ranks, dtype=torch.bool)
         keep[ranks.argsort(descending=True, stable=True)[:room]] = True
         for index, mask in zip(solved, keep.split([len(rank) for rank in hardness]), strict=True):
@@ -132,7 +135,8 @@ def optimise(caches: Sequence[ClassExamples], tolerance: float) -> None:
     """Minimise each class's objective on its cache, as many classes at a time as suits the device."""
     waiting: list[tuple[ClassExamples, dict[int, Block]]] = []
     for cache in caches:
-        if blocks := cache.blocks():
+        blocks = cache.blocks()
+        if cache.count(-1):  # positives alone would wipe out the filters
             waiting.append((cache, blocks))
         features = [block.features for _, own in waiting for block in own.values()]
         # Gram matrices should fit in a CPU's last cache, but a GPU needs many to be kept busy.

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from dpm_torch.features.pyramid import ImageLevels, in_batches
 from dpm_torch.models.dpm import DPM
 from dpm_torch.training.examples import ClassExamples, optimise
-from dpm_torch.training.mining import HARD_SCORE, Problem, hard_negatives, relabel_positives
+from dpm_torch.training.mining import HARD_SCORE, Problem, avoid_objects, hard_negatives, relabel_positives
 from dpm_torch.training.settings import SVMSettings
 
 Batch = tuple[list[int], list[ImageLevels]]
@@ -27,7 +27,8 @@ class LatentSVM(lightning.LightningModule):
 
     A class is solved again whenever its cache fills, so the rest of the pass is mined with the better weights. A class
     that fills it more than `solves_per_round` times in a pass waits, and keeps the hardest of what it finds.
-    After each round, `summary` holds its figures, summed over the classes.
+    After each round, `summary` holds its figures, summed over the classes. Training ends early when a round over
+    all the negatives changes no class's objective by more than the solver's tolerance.
     """
 
     def __init__(self, model: DPM, problem: Problem, settings: SVMSettings, stage: str, seed: int = 0) -> None:
@@ -70,6 +71,7 @@ class LatentSVM(lightning.LightningModule):
                 self.assignments.update(zip(vectors.examples.tolist(), vectors.keys.tolist(), strict=True))
             cache.replace_positives(positives)
         moved = sum(before.get(example, key) != key for example, key in self.assignments.items())
+        self.objectives = [cache.objective for cache in self.caches]
         self.summary = {"relabelled_positives": moved, "mined_negatives": 0}
         self.waited = dict.fromkeys(self.caches, 0)  # images since each class's last solution
         self._solve(self.caches if before else [])
@@ -82,6 +84,9 @@ class LatentSVM(lightning.LightningModule):
         wanted = pyramid.images.new_tensor(images), negatives, pyramid.strides.new_tensor(thresholds)
         for bank in self.banks:
             scored = self.model.search(pyramid, bank, self.problem.negative_rule)
+            for place, image in enumerate(images):
+                if image in self.problem.objects:
+                    avoid_objects(scored, place, *(t.to(self.model.device) for t in self.problem.objects[image]))
             for component, vectors in hard_negatives(scored, *wanted, self.settings.windows_per_image):
                 self.caches[self.labels[component]].add_negatives(component, vectors)
                 self.mined[component] += len(vectors)
@@ -106,6 +111,9 @@ class LatentSVM(lightning.LightningModule):
             "cached_negatives": sum(cache.count(-1) for cache in self.caches),
             "support_vectors": sum(cache.support_vectors for cache in self.caches),
         }
+        if len(self.negative_images) == self.problem.negative_count:
+            changes = ((abs(c.objective - old), old) for c, old in zip(self.caches, self.objectives, strict=True))
+            self.trainer.should_stop = all(change <= self.settings.tolerance * old for change, old in changes)
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, RoundCallback):
                 callback.on_round_end(self)

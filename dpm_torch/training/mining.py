@@ -1,7 +1,7 @@
 """The two searches of latent SVM training: the best placement in each positive, and hard windows in negatives."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -9,12 +9,14 @@ from torch import Tensor
 
 from dpm_torch.features.pyramid import ImageLevels, in_batches
 from dpm_torch.models.dpm import DPM
-from dpm_torch.models.placements import Placements
+from dpm_torch.models.placements import Placements, cell_boxes
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.models.scoring import RootScores
+from dpm_torch.ops.boxes import clip_boxes, iou
 from dpm_torch.training.examples import Vectors
 
 HARD_SCORE = -1.002  # just inside the margin, as in voc-release5
+MAX_NEGATIVE_OVERLAP = 0.3  # IoU with an object of the class
 
 
 class Positive(NamedTuple):
@@ -24,6 +26,7 @@ class Positive(NamedTuple):
     label: int
     component: int | None = None
     box: tuple[float, float, float, float] | None = None
+    twin: bool | None = None  # whether it takes the component's mirrored view
 
 
 @dataclass(frozen=True)
@@ -36,26 +39,50 @@ class Problem:
     positive_rule: PlacementRule
     negative_rule: PlacementRule
     turns: Sequence[Tensor]  # sets of images, which the rounds mine in turn
+    # For a negative image that does show a class: its objects' (n,) labels and (n, 4) boxes, which mining avoids.
+    objects: Mapping[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    negative_count: int | None = None  # the images in all turns. Without it, training takes every round.
 
 
-def relabel_positives(model: DPM, problem: Problem, label: int) -> dict[int, list[Vectors]]:
-    """The best allowed placement of each of a class's positives, by component. One that allows none is left out."""
+def place_positives(model: DPM, problem: Problem, label: int) -> Iterator[tuple[Tensor, Placements]]:
+    """The best allowed placement of each of a class's positives, and their numbers. Some may allow none."""
     [bank] = model.banks([label])
     numbers = [number for number, positive in enumerate(problem.positives) if positive.label == label]
     pyramids = ((number, problem.levels(problem.positives[number].image)) for number in numbers)
-    found: dict[int, list[Vectors]] = {}
     for batch, levels in in_batches(pyramids, 4 * model.batch_cells):  # one class's responses are small
         positives = [problem.positives[number] for number in batch]
         boxes = bank.roots.new_tensor([p.box for p in positives]) if problem.positive_rule.min_box_overlap else None
         scored = model.search(model.pack(levels), bank, problem.positive_rule, boxes)
-        given = bank.components.new_tensor([-1 if p.component is None else p.component for p in positives])
-        given = given[scored.pyramid.images[scored.levels], None]
-        scored.scores.masked_fill_((given >= 0) & (given != bank.components), -torch.inf)
+        given = bank.components.new_tensor([[-1 if v is None else v for v in (p.component, p.twin)] for p in positives])
+        given = given[scored.pyramid.images[scored.levels], None]  # (N, 1, 2)
+        others = (given >= 0) & (given != torch.stack([bank.components, bank.twins], 1))
+        scored.scores.masked_fill_(others.any(2), -torch.inf)
         best = scored.best()
-        examples = -1 - best.images.new_tensor(batch)[best.images]
+        yield best.images.new_tensor(batch)[best.images], best
+
+
+def relabel_positives(model: DPM, problem: Problem, label: int) -> dict[int, list[Vectors]]:
+    """The vectors of `place_positives`, by component."""
+    found: dict[int, list[Vectors]] = {}
+    for numbers, best in place_positives(model, problem, label):
+        examples = -1 - numbers
         for component, vectors in _vectors(best, examples, _hash(examples, best.views, _windows(best, examples))):
             found.setdefault(component, []).append(vectors)
     return found
+
+
+def avoid_objects(scored: RootScores, image: int, labels: Tensor, boxes: Tensor) -> None:
+    """Forbid the windows in one of a pyramid's images that overlap a box of their own class."""
+    pyramid, bank = scored.pyramid, scored.bank
+    own = bank.labels[:, None] == labels  # (V, n)
+    if own.any():
+        windows, views = ((pyramid.images[scored.levels, None] == image) & own.any(1)).nonzero().unbind(1)
+        roots = cell_boxes(scored.cells[windows], bank.root_sizes[views], pyramid.strides[scored.levels[windows]])
+        roots = clip_boxes(roots, pyramid.image_sizes[image])
+        near = torch.zeros_like(windows, dtype=torch.bool)
+        for column in own.any(0).nonzero()[:, 0].tolist():
+            near |= (iou(roots, boxes[column]) >= MAX_NEGATIVE_OVERLAP) & own[views, column]
+        scored.scores[windows[near], views[near]] = -torch.inf
 
 
 def hard_negatives(

@@ -1,0 +1,75 @@
+"""PASCAL VOC 2007 (Everingham et al.), and the subsets of it on which weak localization is scored."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+from dpm_torch.data.lists import read_lines
+from dpm_torch.data.samples import POSES, Dataset, Instance, Sample
+from dpm_torch.errors import InputError, require
+
+_SIX = "aeroplane", "bicycle", "boat", "bus", "horse", "motorbike"
+_FOURTEEN = *_SIX, "bottle", "chair", "diningtable", "person", "pottedplant", "sofa", "train", "tvmonitor"
+_MIN_PHOTOS = 21  # of a pair in PASCAL07-all
+
+
+def read_pascal07(root: Path) -> Dataset:
+    """`root` is `VOC2007`. Trains on trainval, and tests on test if its list is there."""
+    lists = root / "ImageSets" / "Main"
+    require(lists.is_dir(), f"there is no folder {lists}. Give the VOC2007 folder as dataset.root=")
+    train, test = (
+        [_read_sample(root, line) for line in read_lines(path) if line] if wanted or path.exists() else []
+        for path, wanted in ((lists / "trainval.txt", True), (lists / "test.txt", False))
+    )
+    return Dataset("pascal07", train, test)
+
+
+def read_pascal07_subset(root: Path, name: str) -> Dataset:
+    """`pascal07_6x2` or `pascal07_all` (Deselaers et al. 2010), whose labels are pairs such as `horse-left`.
+
+    A photo has a label if it has such an instance that is neither difficult nor truncated. The others stay, as
+    negatives of the classes that they lack.
+    """
+    whole = read_pascal07(root)
+    train, test = ([_with_poses(sample) for sample in part] for part in (whole.train, whole.test))
+    if name == "pascal07_6x2":
+        pairs, notes = [f"{kind}-{pose}" for kind in _SIX for pose in ("left", "right")], []
+    else:
+        counts = Counter(label for sample in train for label in sample.labels)
+        pairs = [f"{kind}-{pose}" for kind in _FOURTEEN for pose in POSES if counts[f"{kind}-{pose}"] >= _MIN_PHOTOS]
+        pairs = [pair for pair in pairs if pair != "person-unspecified"]
+        notes = ["its pairs are reconstructed from the paper's description, and are not the published list"]
+    return Dataset(name, train, test, tuple(notes)).only(pairs)
+
+
+def _with_poses(sample: Sample) -> Sample:
+    clear = (f"{i.name}-{i.pose}" for i in sample.instances or () if not i.difficult and not i.truncated)
+    return replace(sample, labels=tuple(sorted(set(clear))), also_shows=sample.labels + sample.also_shows)
+
+
+def _read_sample(root: Path, stem: str) -> Sample:
+    path = root / "Annotations" / f"{stem}.xml"
+    try:
+        instances = tuple(map(_read_instance, ElementTree.parse(path).findall("object")))
+    except (OSError, ElementTree.ParseError, ValueError) as error:
+        raise InputError(f"cannot read the annotation {path}: {error}") from error
+    labels = {instance.name for instance in instances if not instance.difficult}
+    others = {instance.name for instance in instances} - labels
+    file_name = f"JPEGImages/{stem}.jpg"
+    return Sample(root / file_name, file_name, tuple(sorted(labels)), tuple(sorted(others)), instances)
+
+
+def _read_instance(element: ElementTree.Element) -> Instance:
+    def text(tag: str, default: str | None = None) -> str:
+        if value := element.findtext(tag, "").strip() or default:
+            return value
+        raise ValueError(f"an object has no <{tag}>")
+
+    x1, y1, x2, y2 = corners = [float(text(f"bndbox/{tag}")) for tag in ("xmin", "ymin", "xmax", "ymax")]
+    if not (x1 <= x2 and y1 <= y2 and math.isfinite(sum(corners))):
+        raise ValueError(f"the box {corners} of a {text('name')} is inverted or not finite")
+    box = max(x1 - 1, 0), max(y1 - 1, 0), x2, y2  # VOC counts pixels from 1, and includes the last
+    difficult, truncated = (text(tag, "0").lower() in ("1", "true") for tag in ("difficult", "truncated"))
+    return Instance(text("name"), box, text("pose", "unspecified").lower(), difficult, truncated)

@@ -1,0 +1,86 @@
+"""Scoring a detector on a test set by PASCAL VOC's average precision."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from dpm_torch.data.samples import Dataset, Instance, split_pose
+from dpm_torch.data.splits import without_leaks
+from dpm_torch.metrics.detection import Ranking, match, mean_of_known
+from dpm_torch.models.dpm import DPM
+from dpm_torch.tasks.prediction import photo_batches, require_known
+from dpm_torch.viz.tables import percent_table
+
+WINDOWS = 500  # of each class in each photo, whatever their scores, enter NMS
+_CURVE_POINTS = 100
+
+
+@dataclass(frozen=True)
+class DetectionResults:
+    """Each class's ranked detections. For a pose, other poses are ignored, but in `strict` they are wrong."""
+
+    dataset: Dataset
+    rankings: dict[str, Ranking]
+    strict: dict[str, Ranking]  # empty without poses
+
+    def metrics(self) -> dict[str, float]:
+        """The mean AP, and that of each class that has test objects."""
+        own = {f"ap/{name}": ranking.average_precision() for name, ranking in self.rankings.items()}
+        strict = [(self.rankings | self.strict)[name].average_precision() for name in self.rankings if self.strict]
+        figures = {"ap": mean_of_known(list(own.values())), "ap_strict": mean_of_known(strict), **own}
+        return {name: value for name, value in figures.items() if not math.isnan(value)}
+
+    def tables(self, title: str = "Average precision (VOC 2007), in %") -> str:
+        columns = [self.rankings] + [self.rankings | self.strict] * bool(self.strict)
+        rows = {name: [own[name].average_precision() for own in columns] for name in self.rankings}
+        means = [mean_of_known(list(column)) for column in zip(*rows.values(), strict=True)]
+        header = ["class", "other poses ignored", "other poses wrong"] if self.strict else ["class", "AP"]
+        subject = "; ".join([f"{self.dataset.name}: {len(self.dataset.test):,} test photos", *self.dataset.notes])
+        return "\n\n".join([subject, title, percent_table(header, rows | {"(mean)": means})])
+
+    def log(self, writer: SummaryWriter) -> None:
+        """Precision-recall curves, with a point at evenly spaced recalls."""
+        for name, ranking in self.rankings.items():
+            if ranking.objects and len(ranking.hits):
+                recalled = torch.linspace(int(ranking.hits[-1]), min(int(ranking.hits[-1]), 1), _CURVE_POINTS)
+                ranks = torch.searchsorted(ranking.hits, recalled.round().long())
+                hits, misses = ranking.hits[ranks], ranking.misses[ranks]
+                counts = hits, misses, ranking.misses[-1] - misses, ranking.objects - hits
+                rates = ranking.precision[ranks], hits / ranking.objects
+                writer.add_pr_curve_raw(f"precision_recall/{name}", *counts, *rates, 0, _CURVE_POINTS)
+
+
+@torch.no_grad()
+def evaluate_detections(model: DPM, dataset: Dataset, classes: Sequence[str]) -> DetectionResults:
+    """Run a detector on the test photos, for some of its classes."""
+    require_known(classes, model.classes)
+    dataset, model = without_leaks(dataset, model.trained_on), model.only(classes)
+    names = {instance.name for sample in dataset.train + dataset.test for instance in sample.instances or ()}
+    posed = [name for name in classes if name not in names and split_pose(name)[1]]
+    judged: dict[tuple[str, bool], list[tuple[Tensor, Tensor, int]]] = {}
+    for rows, images in photo_batches([sample.path for sample in dataset.test], "testing"):
+        for row, found in zip(rows, model(images, -math.inf, WINDOWS), strict=True):
+            boxes, scores, labels = (found[key].cpu() for key in ("boxes", "scores", "labels"))
+            for label, name in enumerate(classes):
+                for strict in (False, True)[: 1 + (name in posed)]:
+                    truth, ignored = _truth(dataset.test[row].instances or (), name, name in posed, strict)
+                    own = scores[labels == label], match(boxes[labels == label], truth, ignored), int((~ignored).sum())
+                    judged.setdefault((name, strict), []).append(own)
+
+    def ranking(name: str, strict: bool) -> Ranking:
+        scores, outcomes, objects = zip(*judged[name, strict], strict=True)
+        return Ranking.of(torch.cat(scores), torch.cat(outcomes), sum(objects))
+
+    return DetectionResults(dataset, {k: ranking(k, False) for k in classes}, {k: ranking(k, True) for k in posed})
+
+
+def _truth(instances: Sequence[Instance], label: str, posed: bool, strict: bool) -> tuple[Tensor, Tensor]:
+    """A label's (M, 4) boxes, and which of them to ignore. A pose ignores truncated objects, as training does."""
+    kind, pose = split_pose(label) if posed else (label, None)
+    own = [i for i in instances if i.name == kind and (i.pose == pose or i.difficult or not strict)]
+    ignored = [i.difficult or (posed and (i.truncated or i.pose != pose)) for i in own]
+    return torch.tensor([i.box for i in own]).view(-1, 4), torch.tensor(ignored, dtype=torch.bool)

@@ -1,0 +1,68 @@
+"""Boxes as training examples: warped to a root's size, or cut out with the levels on which a root can overlap them."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpm_torch.data.samples import Box
+from dpm_torch.features.extractors import Extractor
+from dpm_torch.features.layouts import Grid, LevelPlan, Size, SlidingLayout
+
+_EDGE = 0.1  # of its side: a box this near the photo's edge may be cut off by it
+
+
+class Target(NamedTuple):
+    """An object to learn."""
+
+    photo: int
+    label: int
+    box: Box
+    twin: bool | None = None  # whether it faces as the mirrored view does; None if that is latent
+
+
+class Cutout(NamedTuple):
+    """The part of a photo in which a root can overlap a box."""
+
+    rows: slice
+    columns: slice
+    box: Box  # within it
+    plans: list[LevelPlan]  # empty if the box is too small or too thin for every root
+
+
+def warped_features(image: Tensor, box: Box, size: Size, extractor: Extractor, cell: int = 8) -> Tensor:
+    """The (h, w, C) features of a box stretched to `size` cells. The photo's edge pixels repeat beyond it."""
+    for axis, start, end, cells in (1, box[1], box[3], size[0]), (2, box[0], box[2], size[1]):
+        margin = (end - start) / cells  # a ring of cells to normalise by
+        first = round(start - margin)
+        pixels = torch.arange(first, max(round(end + margin), first + 1), device=image.device)
+        image = image.index_select(axis, pixels.clamp(0, image.shape[axis] - 1))
+    grid = Grid((((size[0] + 2) * cell, (size[1] + 2) * cell),), (cell, cell))
+    return extractor(image, [grid])[0][1:-1, 1:-1]
+
+
+def cut_out(size: Size, box: Box, roots: Sequence[Size], layout: SlidingLayout, min_overlap: float) -> Cutout:
+    """Where to search a photo of `size` for windows of the `roots`' sizes that overlap `box` by `min_overlap`."""
+    spans = (box[1], box[3]), (box[0], box[2])
+    reach = 1 / min_overlap - 1  # any window that goes further beyond one side overlaps too little
+    rows, columns = (
+        slice(max(math.floor(start - reach * (end - start)), 0), min(math.ceil(end + reach * (end - start)), side))
+        for (start, end), side in zip(spans, size, strict=True)
+    )
+
+    def best_overlap(root: Size, stride: tuple[float, float]) -> float:
+        shared = window = own = 1.0
+        for (start, end), side, cells, step in zip(spans, size, root, stride, strict=True):
+            length, room = cells * step, min(start, side - end)
+            if room < _EDGE * (end - start) and length < 2 * (end - start):  # the photo's edge may clip the window
+                length = min(length, end - start + max(room, 0))
+            shared, window, own = shared * min(length, end - start), window * length, own * (end - start)
+        return shared / (window + own - shared)
+
+    shape = rows.stop - rows.start, columns.stop - columns.start
+    plans = layout.plan(shape) if min(shape) > 0 else []
+    plans = [plan for plan in plans if any(best_overlap(root, plan.stride) >= min_overlap for root in roots)]
+    x, y = columns.start, rows.start
+    return Cutout(rows, columns, (box[0] - x, box[1] - y, box[2] - x, box[3] - y), plans)
