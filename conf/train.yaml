@@ -5,6 +5,7 @@ defaults:
   - dataset: demo
   - features: hog
   - recipe: default
+  - optional variant: ${task}_${recipe}
   - ablation: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

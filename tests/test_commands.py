@@ -1,14 +1,12 @@
 """The three commands, from their arguments to their files."""
 
-import contextlib
 import csv
-import io
 import json
 import shutil
-import sys
 
 import pytest
 import torch
+from commands import read_metrics, run
 from hydra import compose, initialize_config_dir
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -16,22 +14,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import dpm_torch
 from dpm_torch.cli import evaluate, predict, train
 from dpm_torch.cli.program import CONF, as_settings
+from dpm_torch.tasks.detector_settings import DetectorSettings
+from dpm_torch.tasks.localize import LocalizeSettings
 from dpm_torch.tasks.scene import SceneSettings
 
 QUICK = ["task.baselines=[]", "task.parts=2", "task.rounds.parts=1", "task.scale_bands=1"]
-
-
-def run(command, folder, *arguments):
-    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as printed:
-        patch.chdir(folder)
-        patch.setenv("DPM_CACHE", str(folder / "cache"))
-        patch.setattr(sys, "argv", [f"{command.__name__.split('.')[-1]}.py", *map(str, arguments)])
-        command.main()
-    return printed.getvalue()
-
-
-def read_metrics(folder):
-    return json.loads((folder / "metrics.json").read_text())
 
 
 def read_rows(folder):
@@ -200,13 +187,27 @@ def test_wrong_settings_are_named(home, tmp_path, arguments, message):
         run(train, home, *arguments, f"output_dir={tmp_path}")
 
 
-@pytest.mark.parametrize("path", sorted(CONF.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")
-def test_every_config_composes(path):
+def composed(*overrides, program="train"):
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        config = compose("train", [f"{path.parent.name}={path.stem}"])
-    settings = as_settings(SceneSettings, config.task)
-    assert settings.parts == (int(path.stem[6:]) if path.stem.startswith("parts_") else 8)
+        return compose(program, list(overrides))
+
+
+@pytest.mark.parametrize("path", sorted(CONF.glob("[adf]*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")
+def test_every_config_composes(path):
+    task, kind = ("localize", LocalizeSettings) if path.stem == "no_pose" else ("scene", SceneSettings)
+    config = composed(f"task={task}", f"{path.parent.name}={path.stem}")
+    assert as_settings(kind, config.task).parts == (int(path.stem[6:]) if path.stem.startswith("parts_") else 8)
     assert config.dataset.name == (path.stem if path.parent.name == "dataset" else "demo")
+
+
+@pytest.mark.parametrize("program", ["train", "evaluate"])
+@pytest.mark.parametrize(
+    ("task", "kind"), [("scene", SceneSettings), ("detect", DetectorSettings), ("localize", LocalizeSettings)]
+)
+def test_each_task_has_both_recipes(program, task, kind):
+    configs = (composed(f"task={task}", f"recipe={recipe}", program=program) for recipe in ("default", "paper"))
+    default, paper = (as_settings(kind, config.task) for config in configs)
+    assert default.name == paper.name == task and default.svm.smoothing > paper.svm.smoothing == 0
 
 
 def test_real_scenes(samples, tmp_path):

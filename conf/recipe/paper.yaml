@@ -1,4 +1,2 @@
 # @package _global_
-# The method as published. conf/paper has each task's settings.
-defaults:
-  - /paper: ${task}
+# The method as published. conf/variant/<task>_paper.yaml has the settings.

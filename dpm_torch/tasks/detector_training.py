@@ -132,11 +132,11 @@ class DetectorTrainer:
         """A root for each class and aspect group; and each target's component, with its features warped to that."""
         groups: list[tuple[int, list[int], Size]] = []
         for label in range(len(self.classes)):
-            numbers = torch.tensor([number for number, target in enumerate(targets) if target.label == label])
-            boxes = torch.tensor([targets[number].box for number in numbers], dtype=torch.float)
+            own = torch.tensor([number for number, target in enumerate(targets) if target.label == label])
+            boxes = torch.tensor([targets[number].box for number in own], dtype=torch.float)
             for rows in aspect_groups(boxes, min(settings.components, max(len(boxes) // _MIN_GROUP, 1))):
                 height, width = (max(s, -(-settings.part_size // 2)) for s in root_size(boxes[rows], 8, mean_aspect))
-                groups.append((label, numbers[rows].tolist(), (height, width)))
+                groups.append((label, own[rows].tolist(), (height, width)))
         group_of = {number: index for index, (_, numbers, _) in enumerate(groups) for number in numbers}
         warped = {}
         for number, (photo, _, box, _) in enumerate(progress(targets, "warping")):
@@ -169,7 +169,8 @@ class DetectorTrainer:
             return store.get(number, lambda: self._fill(self.read(targets[number].photo)[:, rows, columns], plans))
 
         for number, (photo, label, box, _) in enumerate(progress(targets, "cutting out")):
-            cutouts.append(cut_out(self.read(photo).shape[1:], box, roots[label], layout, settings.min_overlap))
+            _, height, width = self.read(photo).shape
+            cutouts.append(cut_out((height, width), box, roots[label], layout, settings.min_overlap))
             if cutouts[-1].plans and not store.is_full:
                 levels(number)  # while the photo is decoded
         return cutouts, levels

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -71,7 +72,8 @@ def train_localizer(
         for photo, sample in enumerate(samples)
         for label in sample.labels
     ]
-    stages, history = [], []
+    stages: list[DPM] = []
+    history: list[list[Located]] = []
     for stage in range(settings.refinements + 1):
         title = f"refinement {stage}: " if stage else "initialization: "
         if stage:
@@ -134,7 +136,7 @@ def _by_label(dpm: DPM, views: dict[str, tuple[str, bool | None]]) -> DPM:
             own = dpm.components[int(bank.components[view])]
             root = bank.roots[view, : own.root.shape[0], : own.root.shape[1]]
             star = bank.parts[view], bank.deformations[view], bank.offsets[view], bank.anchors[view]
-            settings = own.settings() | {"label": label, "mirrored": own.mirrored and twin is None}
+            settings: dict[str, Any] = own.settings() | {"label": label, "mirrored": own.mirrored and twin is None}
             boxes = own.box_coefficients if twin is None else bank.box_coefficients[view, None]
             components.append(Component(root, *star, boxes, **settings))
     return DPM(list(views), components, dpm.extractor, dpm.layout, dpm.rule, dpm.radius, thresholds).to(dpm.device)

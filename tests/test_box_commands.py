@@ -1,0 +1,152 @@
+"""`task=detect` and `task=localize`, from their arguments to their files."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from commands import read_metrics, run
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from voc import copy_voc
+
+import dpm_torch
+from dpm_torch.cli import evaluate, predict, train
+from dpm_torch.data.demo import read_demo
+
+SHORT = ["task.rounds.grouped=[]", "task.rounds.roots=[12]", "task.rounds.parts=[12,24]", "compile=false"]
+TINY = [*SHORT, "task.parts=2", "task.resolution=200", "task.levels_per_octave.detection=3", "task.discovery.rounds=2"]
+PAIR = "dataset.classes=[road,village]"
+
+
+def read_boxes(folder):
+    return json.loads((folder / "annotations.json").read_text())
+
+
+def events(folder):
+    return EventAccumulator(str(folder / "tensorboard"), {"images": 0}).Reload()
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A folder in which both tasks have run on the demo."""
+    folder = tmp_path_factory.mktemp("home")
+    run(train, folder, "task=detect", PAIR, *SHORT, "output_dir=runs/detect")
+    run(train, folder, "task=localize", PAIR, *SHORT, "task.refinements=1", "output_dir=runs/localize")
+    return folder
+
+
+def test_detect_learns_the_demo(home):
+    metrics, logged = read_metrics(home / "runs/detect"), events(home / "runs/detect")
+    assert set(metrics) == {"ap", "ap/road", "ap/village"} and min(metrics.values()) > 0.9
+    assert "weights/road" in logged.Tags()["images"] and "precision_recall/road" in logged.Tags()["tensors"]
+    assert "were trained on" not in run(evaluate, home, "task=detect", PAIR, "output_dir=detect_again")
+    assert read_metrics(home / "detect_again") == metrics
+
+
+def test_a_trained_detector_finds_the_objects_at_its_own_threshold(home):
+    sample = next(sample for sample in read_demo(home / "cache").test if sample.label == "village")
+    run(predict, home, "model=runs/detect/model.safetensors", f"images={sample.path}", "output_dir=found")
+    assert [found["category_id"] for found in read_boxes(home / "found")["annotations"]] == [2] * len(sample.instances)
+
+
+def test_a_detector_is_not_scored_on_its_training_photos(home, tmp_path):
+    with pytest.raises(SystemExit, match="no test photos that the model was not trained on"):
+        run(evaluate, home, "task=detect", PAIR, "dataset.hold_out=0.5", f"output_dir={tmp_path}")
+
+
+def test_localize_learns_the_demo(home):
+    metrics, coco = read_metrics(home / "runs/localize"), read_boxes(home / "runs/localize")
+    assert min(metrics["corloc/road"], metrics["corloc/village"]) > 0.7 and metrics["ap"] > 0.6
+    assert len(coco["images"]) == len(coco["annotations"]) == 48
+    for image, box in zip(coco["images"], coco["annotations"], strict=True):
+        assert image["file_name"].split("/")[:2] == ["train", coco["categories"][box["category_id"] - 1]["name"]]
+    assert [event.step for event in events(home / "runs/localize").Images("boxes/road/01")] == [0, 1]
+
+
+def test_evaluate_repeats_a_localizers_boxes_and_tables(home):
+    printed = run(evaluate, home, "task=localize", PAIR, "output_dir=localize_again")
+    assert all(text in printed for text in ("Table 4", "Initialization", "Refinement 1", "Table 5", "synthetic"))
+    assert read_metrics(home / "localize_again") == read_metrics(home / "runs/localize")
+    assert read_boxes(home / "localize_again") == read_boxes(home / "runs/localize")
+
+
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_localize_never_sees_boxes(samples, tmp_path, recipe):
+    copy_voc(samples, tmp_path / "true", {"bus": 12, "cat": 12})
+    shutil.copytree(tmp_path / "true", tmp_path / "dummy")
+    for path in (tmp_path / "dummy/Annotations").iterdir():
+        path.write_text(re.sub(r"<([xy]m..)>[^<]*", r"<\1>1", path.read_text()))
+    for name in "true", "dummy":
+        data = "dataset=pascal07", f"dataset.root={name}", "dataset.classes=[bus]"
+        run(
+            train,
+            tmp_path,
+            "task=localize",
+            f"recipe={recipe}",
+            *data,
+            *TINY,
+            "task.refinements=1",
+            f"output_dir={name}/out",
+        )
+    true, dummy = tmp_path / "true/out", tmp_path / "dummy/out"
+    for name in "annotations.json", "model.safetensors":
+        assert (true / name).read_bytes() == (dummy / name).read_bytes()
+    assert read_metrics(true)["corloc"] > read_metrics(dummy)["corloc"] == 0
+
+
+def test_folders_of_odd_photos_get_a_box_each(home, tmp_path):
+    demo = next((home / "cache").glob("demo-*"))
+    for name, source in {"car-left": "road", "background": "forest"}.items():
+        shutil.copytree(demo / "test" / source, tmp_path / "data" / name)
+    for name, size in {"blank": (90, 60), "dot": (1, 1), "panorama": (1500, 40), "large": (2400, 1800)}.items():
+        for folder in "car-left", "background":
+            Image.new("RGB", size, "grey").save(tmp_path / f"data/{folder}/{name}.png")
+    data = "task=localize", "dataset=folder", "dataset.root=data", "dataset.classes=[car]"
+    assert "no true boxes" in run(train, tmp_path, *data, *TINY, "output_dir=out")
+    coco = read_boxes(tmp_path / "out")
+    assert read_metrics(tmp_path / "out") == {} and coco["categories"] == [{"id": 1, "name": "car-left"}]
+    assert len(coco["annotations"]) == 16
+    for image, box in zip(coco["images"], coco["annotations"], strict=True):
+        x, y, width, height = box["bbox"]
+        assert 0 <= x < x + width <= image["width"] + 0.01 and 0 <= y < y + height <= image["height"] + 0.01
+
+    shutil.rmtree(tmp_path / "data/background")
+    with pytest.raises(SystemExit, match=r"car needs negatives.*Add a folder"):
+        run(train, tmp_path, *data)
+    with pytest.raises(SystemExit, match="detect needs boxes"):
+        run(train, tmp_path, "task=detect", *data[1:])
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "message"),
+    [
+        (train, ["task=localize", "task.start=guess"], "discovery or whole_images"),
+        (train, ["task=detect", "task.rounds.parts=[]"], "at least one round"),
+        (train, ["task=detect", "task.min_overlap=1"], "min_overlap"),
+        (train, ["task=detect", "dataset=pascal07", "dataset.root=nowhere"], "VOC2007 folder"),
+        (evaluate, ["task=localize", "model=runs/detect/model.safetensors"], "not a model for task=localize"),
+        (evaluate, ["task=localize", "model=runs/localize/model.safetensors"], "no class forest, harbour"),
+        (evaluate, ["task=localize", "ablation=no_pose"], "task=localize dataset=demo ablation=no_pose"),
+    ],
+)
+def test_mistakes_are_named(home, tmp_path, command, arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        run(command, home, *arguments, f"output_dir={tmp_path}")
+
+
+def test_real_horses_train_a_detector_without_negative_photos(samples, tmp_path):
+    copy_voc(samples, tmp_path / "voc", {"horse": 90})
+    data = "task=detect", "dataset=pascal07", "dataset.root=voc", "dataset.classes=[horse]"
+    run(train, tmp_path, *data, *SHORT, "task.components=1", "output_dir=out")
+    assert read_metrics(tmp_path / "out")["ap/horse"] > 0.6
+    [component] = dpm_torch.load(tmp_path / "out/model.safetensors").components
+    assert component.box_coefficients.count_nonzero() > 100 and torch.isfinite(component.box_coefficients).all()
+
+
+def test_real_motorbikes_are_localized(samples, tmp_path):
+    data = "dataset=pascal07_6x2", f"dataset.root={samples / 'VOCdevkit/VOC2007'}", "dataset.classes=[motorbike]"
+    run(train, tmp_path, "task=localize", *data, *SHORT, "task.refinements=0", "output_dir=out")
+    metrics = read_metrics(tmp_path / "out")
+    assert min(metrics["corloc/motorbike-left"], metrics["corloc/motorbike-right"]) > 0.7
