@@ -33,7 +33,9 @@ def home(tmp_path_factory):
     """A folder in which both tasks have run on the demo."""
     folder = tmp_path_factory.mktemp("home")
     run(train, folder, "task=detect", PAIR, *SHORT, "output_dir=runs/detect")
-    run(train, folder, "task=localize", PAIR, *SHORT, "task.refinements=1", "output_dir=runs/localize")
+    run(
+        train, folder, "task=localize", PAIR, *SHORT, "task.refinements=1", "task.test=true", "output_dir=runs/localize"
+    )
     return folder
 
 
@@ -147,6 +149,6 @@ def test_real_horses_train_a_detector_without_negative_photos(samples, tmp_path)
 
 def test_real_motorbikes_are_localized(samples, tmp_path):
     data = "dataset=pascal07_6x2", f"dataset.root={samples / 'VOCdevkit/VOC2007'}", "dataset.classes=[motorbike]"
-    run(train, tmp_path, "task=localize", *data, *SHORT, "task.refinements=0", "output_dir=out")
+    run(train, tmp_path, "task=localize", *data, *SHORT, "output_dir=out")
     metrics = read_metrics(tmp_path / "out")
     assert min(metrics["corloc/motorbike-left"], metrics["corloc/motorbike-right"]) > 0.7

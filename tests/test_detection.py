@@ -76,8 +76,10 @@ def test_average_precision():
 
 def test_a_limit_keeps_the_best_windows_however_the_pyramid_is_split(monkeypatch):
     model, images = random_dpm().only(["a"]), [random_image(), random_image(60, 70)]
+    for component in model.components:
+        component.box_coefficients.normal_(0, 0.2)
     results = model(images, -math.inf, limit=25)
-    for image, found in zip(images, results, strict=True):
+    for image, found, thinned in zip(images, results, model(images, -math.inf, 25, benchmark=True), strict=True):
         scored = model.search(model.pack([model.levels(image)]), model.banks()[0])
         scores, views = scored.by_class()
         windows = scores[:, 0].topk(25).indices
@@ -85,6 +87,8 @@ def test_a_limit_keeps_the_best_windows_however_the_pyramid_is_split(monkeypatch
         boxes = placed.predicted_boxes()
         visible = (boxes[:, 2:] > boxes[:, :2]).all(1)
         torch.testing.assert_close(found["boxes"], boxes[visible][nms(boxes[visible], placed.scores[visible])])
+        first = placed[visible][nms(placed.windows()[visible], placed.scores[visible])]
+        torch.testing.assert_close(thinned["scores"], first.scores[nms(first.predicted_boxes(), first.scores)])
     monkeypatch.setattr(DPM, "batch_cells", 50)
     torch.testing.assert_close(model(images, -math.inf, limit=25), results)
 

@@ -9,9 +9,9 @@ discovery:
   aspect: 1.0  # the cost of a window's squared log aspect, measured from that of the class's other photos
   bands: 0.5  # how much of what each row of cells has in common is taken out of a template, from 0 to 1
 min_image_overlap: 0.4  # from whole images: the share of the photo that the first roots cover
-refinements: 1  # trainings on the last stage's boxes
+refinements: 0  # trainings on the last stage's boxes
 edge_energy: 0.98  # each stage's boxes are cropped to this share of their edges
-test: true  # also score the detectors on the test photos (Table 5), if those have boxes
+test: null  # whether to score the detectors on the test photos (Table 5); null: in evaluate, but not on pascal07_all
 
 components: 1
 mirrored: true  # <class>-left and <class>-right share a model; other labels learn which way each object faces

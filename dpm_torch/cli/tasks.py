@@ -108,7 +108,9 @@ class Localize(Task):
         dataset = dataset.without_poses() if self.settings.ignore_pose else dataset
         self.dataset = with_test_set(dataset, config, needed=False)
         self.positives = self.dataset.labelled()
-        self.tests = self.settings.test and _has_boxes(self.dataset.test)
+        # Testing takes far longer than training, and the paper has no Table 5 for its 42 pairs.
+        usual = "model" in config and self.dataset.name != "pascal07_all"
+        self.tests = (usual if self.settings.test is None else self.settings.test) and _has_boxes(self.dataset.test)
         self.located: list[Located] | None = None  # training leaves these
 
     @property
@@ -124,8 +126,9 @@ class Localize(Task):
         results = LocalizationResults(self.positives, self.located or locate(model, self.positives.train))
         results.write_boxes(folder / "annotations.json")
         results.log(writer)
-        print(f"\n{results.tables()}\n\nSaved {folder / 'annotations.json'}", flush=True)
         metrics = results.metrics()
+        write_json(folder / "metrics.json", metrics)
+        print(f"\n{results.tables()}\n\nSaved {folder / 'annotations.json'}", flush=True)
         if self.tests:
             detections = evaluate_detections(model.dpm, self.dataset, self.dataset.classes)
             detections.log(writer)

@@ -94,27 +94,32 @@ class DPM(nn.Module):
         return model
 
     def forward(
-        self, images: Sequence[Tensor], threshold: float | None = None, limit: int | None = None
+        self,
+        images: Sequence[Tensor],
+        threshold: float | None = None,
+        limit: int | None = None,
+        benchmark: bool = False,
     ) -> list[Found]:
         """Detect in (3, H, W) images, uint8 or float in 0..1. Returns a dict for each, best first.
 
         `boxes` (N, 4) are predicted from the parts, clipped, and thinned by NMS within each class. `scores` (N,) are
         above `threshold` (default: each class's own), and differentiable. `labels` (N,) index `classes`. `parts`
         (N, P, 4) are not clipped, and are NaN where a class has fewer than P. With a `limit`, only that many of a
-        class's best windows in an image enter NMS, which keeps a low threshold cheap.
+        class's best windows in an image enter NMS, which keeps a low threshold cheap. With `benchmark`, NMS first thins
+        the root windows too, as release 5 does for its published figures.
         """
         thresholds = self.thresholds if threshold is None else torch.full_like(self.thresholds, threshold)
         candidates: list[list[tuple[Placements, Tensor]]] = [[] for _ in images]
         results: list[Found] = []
         for indices, scored in self._search(images):
             while len(results) < indices[0]:  # finish the images before this batch, and free their pyramids
-                results.append(self._suppress(candidates[len(results)], limit))
+                results.append(self._suppress(candidates[len(results)], limit, benchmark))
                 candidates[len(results) - 1] = []
             placed, boxes = self._candidates(scored, thresholds, limit)
             for piece in placed.images.unique().tolist():
                 rows = placed.images == piece
                 candidates[indices[piece]].append((placed[rows], boxes[rows]))
-        return results + [self._suppress(own, limit) for own in candidates[len(results) :]]
+        return results + [self._suppress(own, limit, benchmark) for own in candidates[len(results) :]]
 
     def best_placements(self, images: Sequence[Tensor]) -> Found:
         """Each class's best placement in each image: `scores` (B, K), `boxes` (B, K, 4) and `parts` (B, K, P, 4).
@@ -214,16 +219,19 @@ class DPM(nn.Module):
         boxes = placements.part_boxes()
         return F.pad(boxes, (0, 0, 0, self._most_parts - boxes.shape[1]), value=torch.nan)
 
-    def _suppress(self, candidates: list[tuple[Placements, Tensor]], limit: int | None) -> Found:
+    def _suppress(self, candidates: list[tuple[Placements, Tensor]], limit: int | None, benchmark: bool) -> Found:
         """One image's detections: NMS within each class, across all of its pyramids."""
         zeros = self.thresholds.new_zeros
         boxes = torch.cat([zeros(0, 4), *(own for _, own in candidates)])
         scores = torch.cat([zeros(0), *(placed.scores for placed, _ in candidates)])
         labels = torch.cat([zeros(0, dtype=torch.long), *(placed.labels for placed, _ in candidates)])
+        windows = torch.cat([zeros(0, 4), *(placed.windows() for placed, _ in candidates if benchmark)])
         kept = torch.zeros_like(labels, dtype=torch.bool)
         for label in labels.unique().tolist():
             rows = (labels == label).nonzero()[:, 0]
             rows = rows[scores[rows].argsort(descending=True, stable=True)[:limit]]
+            if benchmark:
+                rows = rows[nms(windows[rows], scores[rows])]
             kept[rows[nms(boxes[rows], scores[rows])]] = True
 
         masks = kept.split([len(placed) for placed, _ in candidates])

@@ -53,11 +53,9 @@ class Localizer(nn.Module):
         for stage in self.stages:
             stage.compile(dtype)
 
-    def forward(
-        self, images: Sequence[Tensor], threshold: float | None = None, limit: int | None = None
-    ) -> list[Found]:
+    def forward(self, images: Sequence[Tensor], threshold: float | None = None) -> list[Found]:
         """See `DPM.forward`."""
-        return self.dpm(images, threshold, limit)
+        return self.dpm(images, threshold)
 
     @torch.no_grad()
     def locate(self, image: Tensor, labels: Sequence[int]) -> Located:

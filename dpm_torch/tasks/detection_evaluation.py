@@ -63,7 +63,7 @@ def evaluate_detections(model: DPM, dataset: Dataset, classes: Sequence[str]) ->
     posed = [name for name in classes if name not in names and split_pose(name)[1]]
     judged: dict[tuple[str, bool], list[tuple[Tensor, Tensor, int]]] = {}
     for rows, images in photo_batches([sample.path for sample in dataset.test], "testing"):
-        for row, found in zip(rows, model(images, -math.inf, WINDOWS), strict=True):
+        for row, found in zip(rows, model(images, -math.inf, WINDOWS, benchmark=True), strict=True):
             boxes, scores, labels = (found[key].cpu() for key in ("boxes", "scores", "labels"))
             for label, name in enumerate(classes):
                 for strict in (False, True)[: 1 + (name in posed)]:

@@ -37,7 +37,7 @@ class LocalizeSettings(DetectorSettings):
     min_image_overlap: float
     refinements: int
     edge_energy: float
-    test: bool
+    test: bool | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
