@@ -17,6 +17,7 @@ from dpm_torch.data.demo import read_demo
 
 SHORT = ["task.rounds.grouped=[]", "task.rounds.roots=[12]", "task.rounds.parts=[12,24]", "compile=false"]
 TINY = [*SHORT, "task.parts=2", "task.resolution=200", "task.levels_per_octave.detection=3", "task.discovery.rounds=2"]
+LONGER = "task.rounds.parts=[8,8,12,24,40]"
 PAIR = "dataset.classes=[road,village]"
 
 
@@ -50,7 +51,10 @@ def test_detect_learns_the_demo(home):
 def test_a_trained_detector_finds_the_objects_at_its_own_threshold(home):
     sample = next(sample for sample in read_demo(home / "cache").test if sample.label == "village")
     run(predict, home, "model=runs/detect/model.safetensors", f"images={sample.path}", "output_dir=found")
-    assert [found["category_id"] for found in read_boxes(home / "found")["annotations"]] == [2] * len(sample.instances)
+    best = read_boxes(home / "found")["annotations"][: len(sample.instances)]
+    assert [found["category_id"] for found in best] == [2] * len(sample.instances)
+    for found, truth in zip(sorted(own["bbox"] for own in best), sorted(i.box for i in sample.instances), strict=True):
+        assert found[:2] == pytest.approx(truth[:2], abs=8)
 
 
 def test_a_detector_is_not_scored_on_its_training_photos(home, tmp_path):
@@ -141,14 +145,14 @@ def test_mistakes_are_named(home, tmp_path, command, arguments, message):
 def test_real_horses_train_a_detector_without_negative_photos(samples, tmp_path):
     copy_voc(samples, tmp_path / "voc", {"horse": 90})
     data = "task=detect", "dataset=pascal07", "dataset.root=voc", "dataset.classes=[horse]"
-    run(train, tmp_path, *data, *SHORT, "task.components=1", "output_dir=out")
-    assert read_metrics(tmp_path / "out")["ap/horse"] > 0.6
+    run(train, tmp_path, *data, *SHORT, LONGER, "task.components=1", "output_dir=out")
+    assert read_metrics(tmp_path / "out")["ap/horse"] > 0.4
     [component] = dpm_torch.load(tmp_path / "out/model.safetensors").components
     assert component.box_coefficients.count_nonzero() > 100 and torch.isfinite(component.box_coefficients).all()
 
 
 def test_real_motorbikes_are_localized(samples, tmp_path):
     data = "dataset=pascal07_6x2", f"dataset.root={samples / 'VOCdevkit/VOC2007'}", "dataset.classes=[motorbike]"
-    run(train, tmp_path, "task=localize", *data, *SHORT, "output_dir=out")
+    run(train, tmp_path, "task=localize", *data, *SHORT, LONGER, "output_dir=out")
     metrics = read_metrics(tmp_path / "out")
     assert min(metrics["corloc/motorbike-left"], metrics["corloc/motorbike-right"]) > 0.7

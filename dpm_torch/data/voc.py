@@ -34,14 +34,14 @@ def read_pascal07_subset(root: Path, name: str) -> Dataset:
     """
     whole = read_pascal07(root)
     train, test = ([_with_poses(sample) for sample in part] for part in (whole.train, whole.test))
+    counts = Counter(label for sample in train for label in sample.labels)
     if name == "pascal07_6x2":
         pairs, notes = [f"{kind}-{pose}" for kind in _SIX for pose in ("left", "right")], []
     else:
-        counts = Counter(label for sample in train for label in sample.labels)
         pairs = [f"{kind}-{pose}" for kind in _FOURTEEN for pose in POSES if counts[f"{kind}-{pose}"] >= _MIN_PHOTOS]
         pairs = [pair for pair in pairs if pair != "person-unspecified"]
         notes = ["its pairs are reconstructed from the paper's description, and are not the published list"]
-    return Dataset(name, train, test, tuple(notes)).only(pairs)
+    return Dataset(name, train, test, tuple(notes)).only([pair for pair in pairs if counts[pair]])
 
 
 def _with_poses(sample: Sample) -> Sample:

@@ -30,6 +30,7 @@ from dpm_torch.training.whitening import Background, Whitener
 
 _POSITIVE_BYTES, _NEGATIVE_BYTES = 2.5e9, 1e9  # of pyramids kept in memory; the rest are computed again
 _BACKGROUND_PHOTOS = 60
+_MAX_REPEATS = 5
 _MIN_GROUP = 10  # boxes: a class with fewer for each component gets fewer components
 
 
@@ -90,7 +91,9 @@ class DetectorTrainer:
             dpm.to(self.run.device)
             if self.run.compiled:
                 dpm.compile()
-            turns = [torch.tensor(list(itertools.islice(supply, min(n, len(pool))))) for n in rounds[stage]]
+            # Mining needs many steps to settle, so a round that asks for more photos than there are is repeated.
+            sizes = [min(n, len(pool)) for n in rounds[stage] for _ in range(min(-(-n // len(pool)), _MAX_REPEATS))]
+            turns = [torch.tensor(list(itertools.islice(supply, size))) for size in sizes]
             problem = Problem(
                 lambda image: self._negative(image, layout) if image < count else levels(image - count),
                 positives,
