@@ -87,7 +87,8 @@ def test_a_limit_keeps_the_best_windows_however_the_pyramid_is_split(monkeypatch
         boxes = placed.predicted_boxes()
         visible = (boxes[:, 2:] > boxes[:, :2]).all(1)
         torch.testing.assert_close(found["boxes"], boxes[visible][nms(boxes[visible], placed.scores[visible])])
-        first = placed[visible][nms(placed.windows()[visible], placed.scores[visible])]
+        first = nms(placed.windows(), placed.scores)
+        first = placed[first[visible[first]]]
         torch.testing.assert_close(thinned["scores"], first.scores[nms(first.predicted_boxes(), first.scores)])
     monkeypatch.setattr(DPM, "batch_cells", 50)
     torch.testing.assert_close(model(images, -math.inf, limit=25), results)

@@ -15,12 +15,13 @@ from dpm_torch.models.component import Component
 from dpm_torch.models.placements import Placements
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.models.scoring import RootScores, score_roots
-from dpm_torch.ops.boxes import area, nms
+from dpm_torch.ops.boxes import area, nms_by_group
 from dpm_torch.ops.tuning import Tuning, fastest_dtype
 
 Found = dict[str, Tensor]
 
 _BF16_MARGIN = 0.03  # bf16 moves a filter's response by up to 0.002, and a score sums about nine
+_BENCHMARK_CELLS = 150_000  # a VOC photo stays in one piece, so that its windows are thinned before parts are placed
 _PLACED_AT_ONCE = 4096  # bounds the memory of part searches and feature vectors
 
 
@@ -111,15 +112,15 @@ class DPM(nn.Module):
         thresholds = self.thresholds if threshold is None else torch.full_like(self.thresholds, threshold)
         candidates: list[list[tuple[Placements, Tensor]]] = [[] for _ in images]
         results: list[Found] = []
-        for indices, scored in self._search(images):
+        for indices, scored in self._search(images, _BENCHMARK_CELLS if benchmark else 0):
             while len(results) < indices[0]:  # finish the images before this batch, and free their pyramids
-                results.append(self._suppress(candidates[len(results)], limit, benchmark))
+                results.append(self._suppress(candidates[len(results)], limit))
                 candidates[len(results) - 1] = []
-            placed, boxes = self._candidates(scored, thresholds, limit)
+            placed, boxes = self._candidates(scored, thresholds, limit, benchmark)
             for piece in placed.images.unique().tolist():
                 rows = placed.images == piece
                 candidates[indices[piece]].append((placed[rows], boxes[rows]))
-        return results + [self._suppress(own, limit, benchmark) for own in candidates[len(results) :]]
+        return results + [self._suppress(own, limit) for own in candidates[len(results) :]]
 
     def best_placements(self, images: Sequence[Tensor]) -> Found:
         """Each class's best placement in each image: `scores` (B, K), `boxes` (B, K, 4) and `parts` (B, K, P, 4).
@@ -183,18 +184,21 @@ class DPM(nn.Module):
     def _most_parts(self) -> int:
         return max(len(component.parts) for component in self.components)
 
-    def _search(self, images: Sequence[Tensor]) -> Iterator[tuple[list[int], RootScores]]:
+    def _search(self, images: Sequence[Tensor], cells: int = 0) -> Iterator[tuple[list[int], RootScores]]:
         """Small images share a pyramid and large ones take several, in none of which an image occurs twice."""
         with torch.no_grad():
             banks = self.banks()
-        pieces = ((i, piece) for i, image in enumerate(images) for piece in self.levels(image).split(self.batch_cells))
+        cells = max(cells, self.batch_cells)
+        pieces = ((i, piece) for i, image in enumerate(images) for piece in self.levels(image).split(cells))
         for indices, levels in in_batches(pieces, self.batch_cells):
             pyramid = self.pack(levels)
             for bank in banks:
                 yield indices, self.search(pyramid, bank)
 
     @torch.no_grad()
-    def _candidates(self, scored: RootScores, thresholds: Tensor, limit: int | None) -> tuple[Placements, Tensor]:
+    def _candidates(
+        self, scored: RootScores, thresholds: Tensor, limit: int | None, benchmark: bool
+    ) -> tuple[Placements, Tensor]:
         """The placements above their thresholds, and their predicted boxes."""
         exact = self._tuning.dtype == torch.float32
         scores, views = scored.by_class()
@@ -207,6 +211,12 @@ class DPM(nn.Module):
             top, rows = table.topk(min(limit, table.shape[1]), 1)
             images, ranks, classes = (top > -torch.inf).nonzero().unbind(1)
             windows = firsts[images] + rows[images, ranks, classes]
+        if benchmark:
+            groups = scored.pyramid.images[scored.levels[windows]] * scored.bank.classes + classes
+            kept = nms_by_group(
+                scored.clipped_roots(windows, views[windows, classes]), scores[windows, classes], groups
+            )
+            windows, classes = windows[kept], classes[kept]
         placed = scored.place(windows, views[windows, classes])
         if not exact:
             placed.scores.copy_(self.rescore(placed))
@@ -219,20 +229,13 @@ class DPM(nn.Module):
         boxes = placements.part_boxes()
         return F.pad(boxes, (0, 0, 0, self._most_parts - boxes.shape[1]), value=torch.nan)
 
-    def _suppress(self, candidates: list[tuple[Placements, Tensor]], limit: int | None, benchmark: bool) -> Found:
+    def _suppress(self, candidates: list[tuple[Placements, Tensor]], limit: int | None) -> Found:
         """One image's detections: NMS within each class, across all of its pyramids."""
         zeros = self.thresholds.new_zeros
         boxes = torch.cat([zeros(0, 4), *(own for _, own in candidates)])
         scores = torch.cat([zeros(0), *(placed.scores for placed, _ in candidates)])
         labels = torch.cat([zeros(0, dtype=torch.long), *(placed.labels for placed, _ in candidates)])
-        windows = torch.cat([zeros(0, 4), *(placed.windows() for placed, _ in candidates if benchmark)])
-        kept = torch.zeros_like(labels, dtype=torch.bool)
-        for label in labels.unique().tolist():
-            rows = (labels == label).nonzero()[:, 0]
-            rows = rows[scores[rows].argsort(descending=True, stable=True)[:limit]]
-            if benchmark:
-                rows = rows[nms(windows[rows], scores[rows])]
-            kept[rows[nms(boxes[rows], scores[rows])]] = True
+        kept = nms_by_group(boxes, scores, labels, limit)
 
         masks = kept.split([len(placed) for placed, _ in candidates])
         survivors = [placed[mask] for (placed, _), mask in zip(candidates, masks, strict=True)]

@@ -12,6 +12,7 @@ from dpm_torch.features.pyramid import Canvas, Pyramid, shelve
 from dpm_torch.models.bank import FilterBank
 from dpm_torch.models.placements import Placements, cell_boxes, octave_offsets
 from dpm_torch.models.rules import PlacementRule
+from dpm_torch.ops.boxes import clip_boxes
 from dpm_torch.ops.deformation import best_displacements, distance_transform
 from dpm_torch.ops.tuning import Tuning
 
@@ -53,6 +54,12 @@ class RootScores:
         images, classes = (top > -torch.inf).nonzero().unbind(1)
         windows = firsts[images] + rows[images, classes]
         return self.place(windows, views[windows, classes])
+
+    def clipped_roots(self, windows: Tensor, views: Tensor) -> Tensor:
+        """The (n, 4) root boxes of the chosen placements, within their images."""
+        pyramid, levels = self.pyramid, self.levels[windows]
+        roots = cell_boxes(self.cells[windows], self.bank.root_sizes[views], pyramid.strides[levels])
+        return clip_boxes(roots, pyramid.image_sizes[pyramid.images[levels]])
 
     def place(self, windows: Tensor, views: Tensor) -> Placements:
         """Find the parts of the chosen placements."""

@@ -70,3 +70,13 @@ def nms(boxes: Tensor, scores: Tensor, max_overlap: float = 0.5) -> Tensor:
         kept.append(block[alive])
         waiting = waiting[~(intersection(boxes[kept[-1], None], boxes[waiting]) > limits[waiting]).any(0)]
     return torch.cat(kept)
+
+
+def nms_by_group(boxes: Tensor, scores: Tensor, groups: Tensor, limit: int | None = None) -> Tensor:
+    """Which of (N, 4) boxes `nms` keeps, among the `limit` best of each of the (N,) `groups`, as an (N,) mask."""
+    kept = torch.zeros_like(groups, dtype=torch.bool)
+    for group in groups.unique().tolist():
+        rows = (groups == group).nonzero()[:, 0]
+        rows = rows[scores[rows].argsort(descending=True, stable=True)[:limit]]
+        kept[rows[nms(boxes[rows], scores[rows])]] = True
+    return kept

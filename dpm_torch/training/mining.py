@@ -9,10 +9,10 @@ from torch import Tensor
 
 from dpm_torch.features.pyramid import ImageLevels, in_batches
 from dpm_torch.models.dpm import DPM
-from dpm_torch.models.placements import Placements, cell_boxes
+from dpm_torch.models.placements import Placements
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.models.scoring import RootScores
-from dpm_torch.ops.boxes import clip_boxes, iou
+from dpm_torch.ops.boxes import iou
 from dpm_torch.training.examples import Vectors
 
 HARD_SCORE = -1.002  # just inside the margin, as in voc-release5
@@ -77,8 +77,7 @@ def avoid_objects(scored: RootScores, image: int, labels: Tensor, boxes: Tensor)
     own = bank.labels[:, None] == labels  # (V, n)
     if own.any():
         windows, views = ((pyramid.images[scored.levels, None] == image) & own.any(1)).nonzero().unbind(1)
-        roots = cell_boxes(scored.cells[windows], bank.root_sizes[views], pyramid.strides[scored.levels[windows]])
-        roots = clip_boxes(roots, pyramid.image_sizes[image])
+        roots = scored.clipped_roots(windows, views)
         near = torch.zeros_like(windows, dtype=torch.bool)
         for column in own.any(0).nonzero()[:, 0].tolist():
             near |= (iou(roots, boxes[column]) >= MAX_NEGATIVE_OVERLAP) & own[views, column]
