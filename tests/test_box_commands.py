@@ -156,3 +156,25 @@ def test_real_motorbikes_are_localized(samples, tmp_path):
     run(train, tmp_path, "task=localize", *data, *SHORT, LONGER, "output_dir=out")
     metrics = read_metrics(tmp_path / "out")
     assert min(metrics["corloc/motorbike-left"], metrics["corloc/motorbike-right"]) > 0.7
+
+
+@pytest.mark.parametrize("name", ["pascal07_6x2", "pascal07_all"])
+def test_evaluate_falls_back_on_the_bundled_model(samples, tmp_path, name):
+    data = f"dataset={name}", f"dataset.root={samples / 'VOCdevkit/VOC2007'}", "dataset.classes=[bus-right]"
+    printed = run(evaluate, tmp_path, "task=localize", *data, "output_dir=out")
+    assert "the bundled model" in printed and ("reconstructed" in printed) == (name == "pascal07_all")
+    assert read_metrics(tmp_path / "out")["corloc"] > 0.8
+
+
+def test_the_papers_detector_recipe_trains_and_unusable_boxes_are_refused(samples, tmp_path):
+    copy_voc(samples, tmp_path / "voc", {"bus": 6})
+    arguments = "task=detect", "recipe=paper", "dataset=pascal07", "dataset.root=voc", "dataset.classes=[bus]"
+    rounds = "task.rounds.warped=[3]", "task.rounds.grouped=[3]", "task.rounds.roots=[]", "task.rounds.parts=[3]"
+    run(train, tmp_path, *arguments, *rounds, "task.parts=0", "output_dir=out")
+    stages = events(tmp_path / "out").Tensors("rounds/stage/text_summary")
+    assert [event.tensor_proto.string_val[0] for event in stages] == [b"warped", b"grouped", b"parts"]
+
+    for path in (tmp_path / "voc/Annotations").iterdir():
+        path.write_text(re.sub(r"<([xy]m..)>[^<]*", r"<\1>5", path.read_text()))
+    with pytest.raises(SystemExit, match=r"all \d+ boxes of bus are too small"):
+        run(train, tmp_path, *arguments)

@@ -29,7 +29,7 @@ def test_a_saved_model_gives_the_same_results(tmp_path):
     torch.testing.assert_close(loaded(images), model(images), atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["detector_v1", "scene_v1"])
+@pytest.mark.parametrize("name", ["detector_v1", "scene_v1", "localizer_v2"])
 def test_released_formats_still_open_and_give_their_results(name):
     """Never regenerate these fixtures. A new format version adds its own."""
     [found] = dpm_torch.load(FIXTURES / f"{name}.safetensors")([pattern()])
@@ -65,6 +65,13 @@ def test_models_that_cannot_share_a_pyramid_do_not_merge(tmp_path):
         dpm_torch.save(random_dpm(radius), tmp_path / f"{radius}.safetensors")
     with pytest.raises(InputError, match="cannot share"):
         dpm_torch.load(sorted(tmp_path.iterdir()))
+
+
+def test_a_released_localizer_keeps_its_stages():
+    located = dpm_torch.load(FIXTURES / "localizer_v2.safetensors").locate(pattern(), [0, 1])
+    expected = json.loads((FIXTURES / "localizer_v2_located.json").read_text())
+    torch.testing.assert_close(located.cropped, torch.tensor(expected["cropped"]), atol=2e-3, rtol=0)
+    torch.testing.assert_close(located.scores, torch.tensor(expected["scores"]), atol=2e-3, rtol=0)
 
 
 def test_importing_the_package_loads_no_framework():

@@ -78,7 +78,9 @@ class Detect(Task):
     models = DPM, Localizer
 
     def __init__(self, config: DictConfig) -> None:
-        self.settings, dataset = as_settings(DetectorSettings, config.task), read_dataset(config).without_poses()
+        self.settings, dataset = as_settings(DetectorSettings, config.task), read_dataset(config)
+        if dataset.name.startswith("pascal07_"):  # their labels have poses, and their boxes do not
+            dataset = dataset.without_poses()
         require(
             _has_boxes(dataset.train),
             f"task=detect needs boxes, and {dataset.name} has none. task=localize finds them.",

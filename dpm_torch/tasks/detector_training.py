@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -59,7 +60,7 @@ class DetectorTrainer:
 
     @functools.cached_property
     def background(self) -> Background:
-        """From a fine and a coarse level of some negatives, and their mirror images."""
+        """From three octaves of some negatives, and their mirror images."""
         maps = []
         for image in map(self.read, self.negative_order[:_BACKGROUND_PHOTOS]):
             plans = SlidingLayout(1, resolution=500).plan((image.shape[1], image.shape[2]))
@@ -80,6 +81,9 @@ class DetectorTrainer:
             [(c.root.shape[0], c.root.shape[1]) for c in components if c.label == k] for k in range(len(self.classes))
         ]
         cutouts, cut_levels = self._cutouts(targets, roots, settings)
+        usable = Counter(target.label for target, cutout in zip(targets, cutouts, strict=True) if cutout.plans)
+        if len(usable) < len(self.classes):  # fail before the long work
+            self._report(targets, [usable[label] for label in range(len(self.classes))], settings, title)
         count, layout = len(self.photos.paths), settings.layout(settings.levels_per_octave.mining)
         pool = self.negative_order[: settings.negative_photos]
         supply = itertools.cycle(pool)
@@ -120,14 +124,17 @@ class DetectorTrainer:
             components = [with_parts(component, settings.parts, size, self.generator) for component in components]
         dpm, problem = trained("parts", free, cut_levels)
 
-        used = calibrate(dpm, problem, settings.predict_boxes)
+        self._report(targets, calibrate(dpm, problem, settings.predict_boxes), settings, title)
+        return dpm
+
+    def _report(self, targets: Sequence[Target], used: list[int], settings: DetectorSettings, title: str) -> None:
+        """Say how many of each class's boxes were not used."""
+        why = f"too small or too thin for any window to overlap them by {settings.min_overlap:.0%}"
         for label, name in enumerate(self.classes):
             boxes = sum(target.label == label for target in targets)
-            why = f"too small or too thin for any window to overlap them by {settings.min_overlap:.0%}"
             require(used[label], f"all {boxes:,} boxes of {name} are {why}. A root is about 60 pixels across.")
             if used[label] < boxes:
-                print(f"{title}{name}: {boxes - used[label]:,} of {boxes:,} boxes are {why}, and were not used")
-        return dpm
+                print(f"{title}{name}: {boxes - used[label]:,} of {boxes:,} boxes were not used, being {why}")
 
     def _start(
         self, targets: Sequence[Target], settings: DetectorSettings, mean_aspect: bool
