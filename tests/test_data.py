@@ -47,7 +47,7 @@ def test_transparent_pixels_are_white(tmp_path):
 
 
 def test_bad_photos_are_listed_together(tmp_path):
-    draw_scene("road", random.Random(0))[0].save(tmp_path / "good.jpg")
+    draw_scene("road", random.Random(0)).save(tmp_path / "good.jpg")
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "good.jpg").read_bytes()[:3000])
     (tmp_path / "text.jpg").write_text("not a photo")
     with pytest.raises(InputError, match=r"(?s)3 of 4.*cut.jpg.*truncated.*text.jpg.*gone.jpg"):

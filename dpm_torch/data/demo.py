@@ -38,8 +38,12 @@ _OBJECTS: dict[str, list[Outline]] = {
 }
 
 
-def draw_scene(label: str, rng: random.Random) -> tuple[Image.Image, list[Instance]]:
-    """One picture of a class, and its objects."""
+def draw_scene(label: str, rng: random.Random) -> Image.Image:
+    """One picture of a class."""
+    return _draw_with_boxes(label, rng)[0]
+
+
+def _draw_with_boxes(label: str, rng: random.Random) -> tuple[Image.Image, list[Instance]]:
     width, height = rng.choice([(256, 192), (224, 224), (192, 256), (256, 208)])
 
     def colour() -> tuple[int, int, int]:
@@ -72,7 +76,7 @@ def read_demo(folder: Path, seed: int = 0) -> Dataset:
     for split, label in itertools.product(COUNTS, _OBJECTS):
         (root / split / label).mkdir(parents=True, exist_ok=True)
         for index in range(COUNTS[split]):
-            image, instances = draw_scene(label, random.Random(f"{seed} {split} {label} {index}"))
+            image, instances = _draw_with_boxes(label, random.Random(f"{seed} {split} {label} {index}"))
             file_name = f"{split}/{label}/{index:02}.png"
             if not (root / file_name).exists():
                 image.save(content := io.BytesIO(), "PNG")
