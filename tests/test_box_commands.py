@@ -178,3 +178,11 @@ def test_the_papers_detector_recipe_trains_and_unusable_boxes_are_refused(sample
         path.write_text(re.sub(r"<([xy]m..)>[^<]*", r"<\1>5", path.read_text()))
     with pytest.raises(SystemExit, match=r"all \d+ boxes of bus are too small"):
         run(train, tmp_path, *arguments)
+
+
+def test_imported_detectors_are_scored_on_the_classes_that_they_have(samples, reference, tmp_path):
+    copy_voc(samples, tmp_path / "voc", {"horse": 12})
+    (tmp_path / "voc/ImageSets/Main/test.txt").write_text("000017\r\n\r\n000009")
+    model = f"model=[{reference / 'models/horse_final.mat'}]"
+    run(evaluate, tmp_path, "task=detect", "dataset=pascal07", "dataset.root=voc", model, "output_dir=out")
+    assert read_metrics(tmp_path / "out") == {"ap": 1, "ap/horse": 1}
