@@ -1,6 +1,6 @@
 """From `dataset=` to samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from omegaconf import DictConfig
 
@@ -9,6 +9,7 @@ from dpm_torch.data.demo import read_demo
 from dpm_torch.data.folders import read_folders
 from dpm_torch.data.mit67 import read_mit67
 from dpm_torch.data.samples import Dataset
+from dpm_torch.data.shape_sets import read_ethz, read_inria_horses, read_pennfudan
 from dpm_torch.data.splits import hold_out
 from dpm_torch.data.voc import read_pascal07, read_pascal07_subset
 from dpm_torch.errors import InputError, require
@@ -23,9 +24,12 @@ class DatasetSettings:
     classes: list[str] | None
     hold_out: float | None
     seed: int
+    splits: int
+    test_every: int
 
 
 _DEFAULT_HOLD_OUT = 0.2
+_SEEDED_READERS = {"ethz": read_ethz, "inria_horses": read_inria_horses, "pennfudan": read_pennfudan}
 
 
 def read_dataset(config: DictConfig) -> Dataset:
@@ -41,11 +45,17 @@ def read_dataset(config: DictConfig) -> Dataset:
         dataset = read_pascal07(as_path(settings.root))
     elif settings.name in ("pascal07_6x2", "pascal07_all"):
         dataset = read_pascal07_subset(as_path(settings.root), settings.name)
+    elif settings.name in _SEEDED_READERS:
+        dataset = _SEEDED_READERS[settings.name](as_path(settings.root), settings.seed)
     else:
         dataset = read_folders(as_path(settings.root), settings.name)
     if settings.classes is not None:
         dataset = dataset.only(settings.classes)
     require(dataset.classes, f"{dataset.name} has no class with training photos")
+    require(settings.test_every >= 1, f"dataset.test_every must be at least 1, not {settings.test_every}")
+    if settings.test_every > 1:
+        notes = *dataset.notes, f"one test photo in {settings.test_every}"
+        dataset = replace(dataset, test=dataset.test[:: settings.test_every], notes=notes)
     return dataset
 
 

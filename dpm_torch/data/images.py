@@ -39,6 +39,12 @@ def read_image(path: str | PathLike[str]) -> Tensor:
         return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1).contiguous()
 
 
+def read_indices(path: Path) -> np.ndarray:
+    """The (H, W) grey levels or palette indices of a picture of labels."""
+    with _opened(path) as file:
+        return np.array(file.getchannel(0), np.uint8)
+
+
 def check_photos(paths: Sequence[Path]) -> None:
     """Raise one error for all the photos that are missing, cut short or not photos, before long work starts."""
     failures = []

@@ -1,8 +1,11 @@
 """The types that every reader returns."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from torch import Tensor
 
 from dpm_torch.errors import InputError
 
@@ -19,6 +22,14 @@ def split_pose(label: str) -> tuple[str, str | None]:
     """
     name, _, pose = label.rpartition("-")
     return (name, pose.lower()) if name and pose.lower() in POSES else (label, None)
+
+
+def read_box(corners: Sequence[str]) -> Box:
+    """From x1, y1, x2 and y2 that count pixels from 1, and include the last."""
+    x1, y1, x2, y2 = values = [float(corner) for corner in corners]
+    if not (x1 <= x2 and y1 <= y2 and math.isfinite(sum(values))):
+        raise ValueError(f"the box {values} is inverted or not finite")
+    return max(x1 - 1, 0), max(y1 - 1, 0), x2, y2
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,8 @@ class Sample:
     labels: tuple[str, ...]  # what it is an example of
     also_shows: tuple[str, ...] = ()  # further classes, for which it is no negative either
     instances: tuple[Instance, ...] | None = None  # None where the set has no boxes
+    # For metrics alone: reads the instances' (n, H, W) true masks. One that has none is blank.
+    masks: Callable[[], Tensor] | None = field(default=None, compare=False)
 
     @property
     def label(self) -> str:

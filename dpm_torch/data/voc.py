@@ -1,13 +1,14 @@
 """PASCAL VOC 2007 (Everingham et al.), and the subsets of it on which weak localization is scored."""
 
-import math
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
 from dpm_torch.data.lists import read_lines
-from dpm_torch.data.samples import POSES, Dataset, Instance, Sample
+from dpm_torch.data.masks import read_numbered
+from dpm_torch.data.samples import POSES, Dataset, Instance, Sample, read_box
 from dpm_torch.errors import InputError, require
 
 _SIX = "aeroplane", "bicycle", "boat", "bus", "horse", "motorbike"
@@ -57,8 +58,9 @@ def _read_sample(root: Path, stem: str) -> Sample:
         raise InputError(f"cannot read the annotation {path}: {error}") from error
     labels = {instance.name for instance in instances if not instance.difficult}
     others = {instance.name for instance in instances} - labels
-    file_name = f"JPEGImages/{stem}.jpg"
-    return Sample(root / file_name, file_name, tuple(sorted(labels)), tuple(sorted(others)), instances)
+    file_name, numbered = f"JPEGImages/{stem}.jpg", root / "SegmentationObject" / f"{stem}.png"
+    masks = partial(read_numbered, numbered, len(instances)) if numbered.exists() else None
+    return Sample(root / file_name, file_name, tuple(sorted(labels)), tuple(sorted(others)), instances, masks)
 
 
 def _read_instance(element: ElementTree.Element) -> Instance:
@@ -67,9 +69,6 @@ def _read_instance(element: ElementTree.Element) -> Instance:
             return value
         raise ValueError(f"an object has no <{tag}>")
 
-    x1, y1, x2, y2 = corners = [float(text(f"bndbox/{tag}")) for tag in ("xmin", "ymin", "xmax", "ymax")]
-    if not (x1 <= x2 and y1 <= y2 and math.isfinite(sum(corners))):
-        raise ValueError(f"the box {corners} of a {text('name')} is inverted or not finite")
-    box = max(x1 - 1, 0), max(y1 - 1, 0), x2, y2  # VOC counts pixels from 1, and includes the last
+    box = read_box([text(f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")])
     difficult, truncated = (text(tag, "0").lower() in ("1", "true") for tag in ("difficult", "truncated"))
     return Instance(text("name"), box, text("pose", "unspecified").lower(), difficult, truncated)

@@ -1,0 +1,1 @@
+"""Bottom-up regions: superpixels, figure-ground segments, and the groups of pixels in a box."""
