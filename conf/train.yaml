@@ -23,4 +23,5 @@ hydra:
       Train a model, then score it.
         task=scene     names a photo's class, from examples.
         task=localize  finds objects' boxes, from image labels alone.
+        task=shape     finds objects' masks, from boxes alone.
         task=detect    finds objects in new photos, from boxes.

@@ -7,5 +7,6 @@ from dpm_torch.models.dpm import DPM
 from dpm_torch.models.localizer import Localizer
 from dpm_torch.models.saving import load, save
 from dpm_torch.models.scene import SceneClassifier
+from dpm_torch.models.shape import ShapeModel
 
-__all__ = ["DPM", "InputError", "Localizer", "SceneClassifier", "load", "ops", "read_image", "save"]
+__all__ = ["DPM", "InputError", "Localizer", "SceneClassifier", "ShapeModel", "load", "ops", "read_image", "save"]

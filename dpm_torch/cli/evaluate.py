@@ -18,6 +18,7 @@ from dpm_torch.models.saving import bundled_models, load
 
 def evaluate(config: DictConfig) -> None:
     """Score a model on a data set, and print the paper's tables."""
+    require(config.dataset.splits == 1, "a model belongs to one split: give dataset.seed=, and not dataset.splits=")
     paths, origin = _choose_model(config)
     model, names = load(paths), ", ".join(map(str, paths))
     kind = TASKS[config.task.name]

@@ -35,7 +35,7 @@ def label_photos(config: DictConfig) -> None:
     folder = output_folder(config, "predict")
     claim(folder, config, ["predictions.csv", "annotations.json"])
     photos, failures = predict(model, paths, root, config.threshold, folder)
-    for name, _, found in photos[:_PRINTED]:
+    for name, _, found, _ in photos[:_PRINTED]:
         best = zip(found["labels"][:3].tolist(), found["scores"][:3].tolist(), strict=True)
         print(f"{name}: " + (", ".join(f"{model.classes[label]} {score:.2f}" for label, score in best) or "nothing"))
     print(f"Saved {folder / result_name(model)}, for {len(photos):,} of {len(paths):,} photos")

@@ -54,7 +54,7 @@ def claim(folder: Path, config: DictConfig, results: Sequence[str]) -> None:
 
 
 def newest_model(config: DictConfig) -> Path | None:
-    """The model of the last run below `runs/` that finished this task on this data set."""
+    """The model of the last run below `runs/` that finished this task on this data set, on this split if any did."""
 
     def subject(flat: dict[str, Any]) -> list[Any]:
         keys = "task.name", "task.ignore_pose", "dataset.name", "dataset.root", "dataset.classes"
@@ -62,7 +62,8 @@ def newest_model(config: DictConfig) -> Path | None:
 
     wanted = subject(flattened(resolved(config)))
     models = [path for path in RUNS.rglob(MODEL) if subject(_read(path.parent)) == wanted]
-    return max(models, key=lambda path: path.stat().st_mtime_ns, default=None)
+    same_split = [path for path in models if _read(path.parent).get("dataset.seed") == config.dataset.seed]
+    return max(same_split or models, key=lambda path: path.stat().st_mtime_ns, default=None)
 
 
 def _read(folder: Path) -> dict[str, Any]:

@@ -8,15 +8,20 @@ from omegaconf import DictConfig
 from torch.utils.tensorboard import SummaryWriter
 
 from dpm_torch.cli.datasets import read_dataset, with_test_set
-from dpm_torch.cli.program import as_settings
+from dpm_torch.cli.program import as_path, as_settings
 from dpm_torch.data.samples import Dataset, Sample
-from dpm_torch.data.writers import write_json
+from dpm_torch.data.splits import without_leaks
+from dpm_torch.data.voc import TABLE_3
+from dpm_torch.data.writers import write_coco, write_json
 from dpm_torch.errors import require
 from dpm_torch.features.extractors import Extractor
+from dpm_torch.features.layouts import SlidingLayout
+from dpm_torch.grouping.segments import SegmentCache
 from dpm_torch.models.dpm import DPM
 from dpm_torch.models.localizer import Localizer, Located
-from dpm_torch.models.saving import Model
+from dpm_torch.models.saving import Model, load
 from dpm_torch.models.scene import SceneClassifier
+from dpm_torch.models.shape import ShapeModel
 from dpm_torch.tasks.detect import train_detectors
 from dpm_torch.tasks.detection_evaluation import evaluate_detections
 from dpm_torch.tasks.detector_settings import DetectorSettings
@@ -26,6 +31,8 @@ from dpm_torch.tasks.prediction import require_known
 from dpm_torch.tasks.run import Run
 from dpm_torch.tasks.scene import SceneSettings, train_scenes
 from dpm_torch.tasks.scene_evaluation import evaluate_scenes, write_results
+from dpm_torch.tasks.shape import ShapeSettings, train_shapes
+from dpm_torch.tasks.shape_evaluation import evaluate_shapes, mask_given_boxes
 
 
 class Task(ABC):
@@ -78,13 +85,7 @@ class Detect(Task):
     models = DPM, Localizer
 
     def __init__(self, config: DictConfig) -> None:
-        self.settings, dataset = as_settings(DetectorSettings, config.task), read_dataset(config)
-        if dataset.name.startswith("pascal07_"):  # their labels have poses, and their boxes do not
-            dataset = dataset.without_poses()
-        require(
-            _has_boxes(dataset.train),
-            f"task=detect needs boxes, and {dataset.name} has none. task=localize finds them.",
-        )
+        self.settings, dataset = as_settings(DetectorSettings, config.task), _with_boxes(config)
         self.dataset, self.all_classes = with_test_set(dataset, config), config.dataset.classes is None
 
     def train(self, extractor: Extractor, run: Run) -> Model:
@@ -93,9 +94,7 @@ class Detect(Task):
     def evaluate(self, model: DPM | Localizer, folder: Path, writer: SummaryWriter) -> dict[str, float]:
         if not self.dataset.test:
             return {}
-        classes = self.dataset.classes
-        if self.all_classes:  # a model of some of the set's classes is scored on those
-            classes = [name for name in classes if name in model.classes] or classes
+        classes = _scored_classes(self.dataset, model.classes, self.all_classes)
         results = evaluate_detections(model if isinstance(model, DPM) else model.dpm, self.dataset, classes)
         results.log(writer)
         print(f"\n{results.tables()}\n")
@@ -139,7 +138,68 @@ class Localize(Task):
         return _saved(metrics, folder)
 
 
-TASKS: dict[str, type[Task]] = {"scene": Scene, "detect": Detect, "localize": Localize}
+class Shape(Task):
+    models = (ShapeModel,)
+
+    def __init__(self, config: DictConfig) -> None:
+        self.settings, dataset = as_settings(ShapeSettings, config.task), _with_boxes(config)
+        self.all_classes, self.trained = config.dataset.classes is None, False
+        if dataset.name == "pascal07" and self.all_classes and set(TABLE_3) <= set(dataset.classes):
+            dataset = dataset.only(TABLE_3)
+        self.dataset, self.cache = with_test_set(dataset, config, needed=False), as_path(config.cache_dir)
+
+    @property
+    def scored_photos(self) -> list[Sample]:
+        return self.dataset.test or self.dataset.train
+
+    def train(self, extractor: Extractor, run: Run) -> Model:
+        self.trained = True
+        if self.settings.detector is None:
+            dpm = train_detectors(self.dataset.train, self.settings, extractor, run)
+        else:
+            given = load(self.settings.detector)
+            dpm = given if isinstance(given, DPM) else given.dpm
+            require(isinstance(dpm.layout, SlidingLayout), f"task.detector={self.settings.detector} is no detector")
+            require_known(self.dataset.classes, dpm.classes)
+            dpm = dpm.only(self.dataset.classes).to(run.device)
+            if run.compiled:
+                dpm.compile()
+        return train_shapes(self.dataset.train, dpm, self.settings, run)
+
+    def evaluate(self, model: ShapeModel, folder: Path, writer: SummaryWriter) -> dict[str, float]:
+        classes, dataset = _scored_classes(self.dataset, model.classes, self.all_classes), self.dataset
+        require_known(classes, model.classes)
+        model.segmenter = SegmentCache(self.cache)
+        parts = {"training": dataset.train if self.trained or not dataset.test else [], "test": dataset.test}
+        masked = {name: mask_given_boxes(model, own, classes, writer, name) for name, own in parts.items()}
+        write_coco(folder / "annotations.json", classes, [photo for own in masked.values() for photo in own.photos])
+        print("".join(f"\n{own.table(name)}\n" for name, own in masked.items() if own.overlaps))
+        print(f"Saved {folder / 'annotations.json'}", flush=True)
+        metrics = masked["training"].metrics("mask_iou_train")
+        metrics |= masked["test"].metrics("mask_iou") or masked["training"].metrics("mask_iou")
+        if dataset.test:
+            results = evaluate_shapes(model, without_leaks(dataset, model.dpm.trained_on), classes)
+            results.log(writer)
+            print(f"\n{results.tables()}\n")
+            metrics |= results.metrics()
+        return _saved(metrics, folder)
+
+
+TASKS: dict[str, type[Task]] = {"scene": Scene, "detect": Detect, "localize": Localize, "shape": Shape}
+
+
+def _with_boxes(config: DictConfig) -> Dataset:
+    dataset = read_dataset(config)
+    if dataset.name.startswith("pascal07_"):  # their labels have poses, and their boxes do not
+        dataset = dataset.without_poses()
+    lack = f"task={config.task.name} needs boxes, and {dataset.name} has none. task=localize finds them."
+    require(_has_boxes(dataset.train), lack)
+    return dataset
+
+
+def _scored_classes(dataset: Dataset, known: list[str], all_classes: bool) -> list[str]:
+    """Unless classes were chosen, a model of some of the set's classes is scored on those."""
+    return [name for name in dataset.classes if name in known and all_classes] or dataset.classes
 
 
 def _has_boxes(samples: list[Sample]) -> bool:

@@ -7,11 +7,14 @@ import io
 import itertools
 import math
 import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
+from torch import Tensor
 
+from dpm_torch.data.masks import numbered_masks
 from dpm_torch.data.samples import Dataset, Instance, Sample
 from dpm_torch.files import write_atomically
 
@@ -43,7 +46,7 @@ def draw_scene(label: str, rng: random.Random) -> Image.Image:
     return _draw_with_boxes(label, rng)[0]
 
 
-def _draw_with_boxes(label: str, rng: random.Random) -> tuple[Image.Image, list[Instance]]:
+def _draw_with_boxes(label: str, rng: random.Random) -> tuple[Image.Image, list[Instance], list[list[Outline]]]:
     width, height = rng.choice([(256, 192), (224, 224), (192, 256), (256, 208)])
 
     def colour() -> tuple[int, int, int]:
@@ -55,7 +58,7 @@ def _draw_with_boxes(label: str, rng: random.Random) -> tuple[Image.Image, list[
     for _ in range(14):
         x, y = rng.uniform(0, width), rng.uniform(0, height)
         pen.line((x, y, x + rng.uniform(-50, 50), y + rng.uniform(-50, 50)), colour(), 2)
-    instances = []
+    instances, objects = [], []
     for column in rng.sample([0.22, 0.5, 0.78], rng.randint(2, 3)):
         x, y, size = (column + rng.uniform(-0.08, 0.08)) * width, rng.uniform(0.3, 0.7) * height, rng.uniform(26, 36)
         facing = rng.choice([-1, 1])
@@ -65,8 +68,17 @@ def _draw_with_boxes(label: str, rng: random.Random) -> tuple[Image.Image, list[
         xs, ys = zip(*itertools.chain(*outlines), strict=True)
         box = max(min(xs), 0), max(min(ys), 0), min(max(xs) + 1, width), min(max(ys) + 1, height)
         instances.append(Instance(label, box))
+        objects.append(outlines)
     noise = np.random.default_rng(rng.getrandbits(32)).normal(0, 4, (height, width, 3))
-    return Image.fromarray((np.asarray(image) + noise).clip(0, 255).astype(np.uint8)), instances
+    return Image.fromarray((np.asarray(image) + noise).clip(0, 255).astype(np.uint8)), instances, objects
+
+
+def _draw_masks(size: tuple[int, int], objects: list[list[Outline]]) -> Tensor:
+    pen = ImageDraw.Draw(numbers := Image.new("L", size))
+    for number, outlines in enumerate(objects, 1):
+        for outline in outlines:
+            pen.polygon(outline, number)
+    return numbered_masks(np.array(numbers), len(objects))
 
 
 def read_demo(folder: Path, seed: int = 0) -> Dataset:
@@ -76,10 +88,11 @@ def read_demo(folder: Path, seed: int = 0) -> Dataset:
     for split, label in itertools.product(COUNTS, _OBJECTS):
         (root / split / label).mkdir(parents=True, exist_ok=True)
         for index in range(COUNTS[split]):
-            image, instances = _draw_with_boxes(label, random.Random(f"{seed} {split} {label} {index}"))
+            image, instances, objects = _draw_with_boxes(label, random.Random(f"{seed} {split} {label} {index}"))
             file_name = f"{split}/{label}/{index:02}.png"
             if not (root / file_name).exists():
                 image.save(content := io.BytesIO(), "PNG")
                 write_atomically(root / file_name, content.getvalue())
-            samples[split].append(Sample(root / file_name, file_name, (label,), instances=tuple(instances)))
+            masks = partial(_draw_masks, image.size, objects)
+            samples[split].append(Sample(root / file_name, file_name, (label,), (), tuple(instances), masks))
     return Dataset("demo", samples["train"], samples["test"], ("synthetic pictures",))

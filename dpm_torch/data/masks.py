@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import scipy
 import torch
 from PIL import Image
 from torch import Tensor
@@ -18,8 +19,12 @@ _MIN_FILL = 0.15  # of its box: an outline that fills less has not closed
 
 
 def read_numbered(path: Path, count: int) -> Tensor:
+    return numbered_masks(read_indices(path), count)
+
+
+def numbered_masks(picture: np.ndarray, count: int) -> Tensor:
     """(count, H, W) masks from a picture in which the objects are 1, 2, ... and unlabelled pixels are 255."""
-    numbers = torch.from_numpy(read_indices(path))
+    numbers = torch.from_numpy(picture)
     return (numbers == torch.arange(1, count + 1)[:, None, None]).to(torch.int8).masked_fill(numbers == 255, VOID)
 
 
@@ -41,9 +46,7 @@ def read_outlines(paths: Sequence[Path], boxes: Sequence[Box]) -> Tensor:
 
 def _filled(outline: np.ndarray) -> np.ndarray:
     """Thicken an outline, fill it and thin it again, by the least that closes its main gaps."""
-    from scipy import ndimage  # slow to import
-
-    margin = _MAX_GAP + 1
+    ndimage, margin = scipy.ndimage, _MAX_GAP + 1
     distances = ndimage.distance_transform_edt(~np.pad(outline, margin))
     fills = [
         ndimage.distance_transform_edt(ndimage.binary_fill_holes(distances <= gap)) > gap for gap in range(0, margin, 2)

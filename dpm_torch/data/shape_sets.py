@@ -30,7 +30,7 @@ def read_ethz(root: Path, seed: int) -> Dataset:
         kinds.append(samples)
     require(kinds, f"{root} has none of the folders {', '.join(_ETHZ_CLASSES)}. Give ETHZ's folder as dataset.root=")
     notes = f"split {seed}", "the true masks are filled outlines, and not those that the paper used"
-    return Dataset("ethz", *_drawn(kinds, [len(own) // 2 for own in kinds], seed), notes)
+    return Dataset("ethz", *_drawn(kinds, [len(own) // 2 for own in kinds], seed), notes, held_out=True)
 
 
 def read_inria_horses(root: Path, seed: int) -> Dataset:
@@ -40,7 +40,8 @@ def read_inria_horses(root: Path, seed: int) -> Dataset:
         for path, name in _photos(root, "pos")
     ]
     others = [Sample(path, name, (), (), ()) for path, name in _photos(root, "neg")]
-    return Dataset("inria_horses", *_drawn([horses, others], [_INRIA_TRAINING_PHOTOS] * 2, seed), (f"split {seed}",))
+    train, test = _drawn([horses, others], [_INRIA_TRAINING_PHOTOS] * 2, seed)
+    return Dataset("inria_horses", train, test, (f"split {seed}",), held_out=True)
 
 
 def read_pennfudan(root: Path, seed: int) -> Dataset:
@@ -50,7 +51,7 @@ def read_pennfudan(root: Path, seed: int) -> Dataset:
         instances = _read_instances(root / "Annotation" / f"{path.stem}.txt", "person", r"Bounding box for .* : ")
         masks = partial(read_numbered, root / "PedMasks" / f"{path.stem}_mask.png", len(instances))
         samples.append(Sample(path, name, ("person",), (), instances, masks))
-    return Dataset("pennfudan", *_drawn([samples], [len(samples) // 2], seed), (f"split {seed}",))
+    return Dataset("pennfudan", *_drawn([samples], [len(samples) // 2], seed), (f"split {seed}",), held_out=True)
 
 
 def _photos(root: Path, folder: str) -> list[tuple[Path, str]]:

@@ -13,6 +13,8 @@ from dpm_torch.errors import InputError, require
 
 _SIX = "aeroplane", "bicycle", "boat", "bus", "horse", "motorbike"
 _FOURTEEN = *_SIX, "bottle", "chair", "diningtable", "person", "pottedplant", "sofa", "train", "tvmonitor"
+# The classes of Monroy and Ommer's Table 3.
+TABLE_3 = "aeroplane bicycle bus car cat cow horse motorbike person sofa train tvmonitor".split()  # noqa: SIM905
 _MIN_PHOTOS = 21  # of a pair in PASCAL07-all
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from pycocotools import mask as coco_masks
 from torch import Tensor
 
 from dpm_torch.files import write_atomically
@@ -18,6 +20,15 @@ class Detections(NamedTuple):
     file_name: str
     size: tuple[int, int]  # (height, width)
     found: dict[str, Tensor]
+    masks: Sequence[dict[str, Any]] = ()  # from `run_lengths`
+
+
+def run_lengths(masks: Tensor) -> list[dict[str, Any]]:
+    """The COCO `segmentation` and `area` of each of (N, H, W) bool masks."""
+    codes = [coco_masks.encode(np.asfortranarray(mask, np.uint8)) for mask in masks.cpu().numpy()]
+    return [
+        {"segmentation": own | {"counts": own["counts"].decode()}, "area": int(coco_masks.area(own))} for own in codes
+    ]
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -37,13 +48,14 @@ def write_coco(path: Path, classes: Sequence[str], photos: Sequence[Detections])
     """A COCO data set whose annotations have a `score`. All ids count from 1."""
     images = []
     annotations: list[dict[str, Any]] = []
-    for image_id, (file_name, (height, width), found) in enumerate(photos, 1):
+    for image_id, (file_name, (height, width), found, masks) in enumerate(photos, 1):
         images.append({"id": image_id, "file_name": file_name, "height": height, "width": width})
         columns = (found[name].tolist() for name in ("boxes", "scores", "labels"))
-        for (x1, y1, x2, y2), score, label in zip(*columns, strict=True):
+        for row, ((x1, y1, x2, y2), score, label) in enumerate(zip(*columns, strict=True)):
             ids = {"id": len(annotations) + 1, "image_id": image_id, "category_id": label + 1}
             box = [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)]
             annotations.append(ids | {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0, "score": score})
+            annotations[-1] |= masks[row] if masks else {}
     categories = [{"id": label, "name": name} for label, name in enumerate(classes, 1)]
     info = {"description": "Model-labelled by dpm_torch"}
     write_json(path, {"info": info, "images": images, "annotations": annotations, "categories": categories})

@@ -1,9 +1,8 @@
 """Many parametric minimum cuts, and many searches for connected pieces, on one graph at once."""
 
 import numpy as np
+import scipy  # which loads its subpackages when they are first used
 import torch
-from scipy import sparse
-from scipy.sparse import csgraph
 from torch import Tensor
 
 _UNITS = 1000  # capacities are whole numbers of thousandths
@@ -12,8 +11,8 @@ _UNITS = 1000  # capacities are whole numbers of thousandths
 def parametric_cuts(pairs: Tensor, weights: Tensor, gains: Tensor, slopes: Tensor, lambdas: Tensor) -> Tensor:
     """For P problems on S nodes, the index of the first of the rising `lambdas` at which each node is foreground.
 
-    A foreground maximises the sum of its nodes' `gains + lambda * slopes`, less the (E,) `weights` of the (2, E) `pairs`
-    that it cuts; of equal ones it is the smallest. `gains` is (P, S), and infinite for seeds. `slopes` (S,) are
+    A foreground maximises the sum of its nodes' `gains + lambda * slopes`, less the (E,) `weights` of the (2, E)
+    `pairs` that it cuts; of equal ones it is the smallest. `gains` (P, S) are infinite for seeds. `slopes` (S,) are
     positive, so the foregrounds nest, and each cut halves every node's range. There must be 2^n - 1 lambdas. A
     foreground seed gets -1, and a node that never joins gets their number.
     """
@@ -42,9 +41,9 @@ def _foreground(ends: Tensor, weights: Tensor, gains: Tensor) -> Tensor:
     tails = torch.cat([*ends, torch.where(gains > 0, source, nodes)]).int().numpy()
     heads = torch.cat([*ends.flip(0), torch.where(gains > 0, nodes, sink)]).int().numpy()
     capacities = (torch.cat([weights, weights, gains.abs()]) * _UNITS).round().int().numpy()
-    graph = sparse.csr_array((capacities, (tails, heads)), (count + 2, count + 2))
-    spare = (graph - csgraph.maximum_flow(graph, source, sink).flow) > 0
-    reached = csgraph.breadth_first_order(spare, source, return_predecessors=False)
+    graph = scipy.sparse.csr_array((capacities, (tails, heads)), (count + 2, count + 2))
+    spare = (graph - scipy.sparse.csgraph.maximum_flow(graph, source, sink).flow) > 0
+    reached = scipy.sparse.csgraph.breadth_first_order(spare, source, return_predecessors=False)
     return torch.zeros(count + 2, dtype=torch.bool).index_fill_(0, torch.from_numpy(reached).long(), True)[:count]
 
 
@@ -54,6 +53,6 @@ def connected_pieces(pairs: Tensor, kinds: Tensor) -> Tensor:
     counted = (kinds != 0).flatten()
     numbers, count = counted.cumsum(0) - 1, int(counted.sum())
     ends = numbers[pairs[:, edges] + rows * kinds.shape[1]].numpy()
-    graph = sparse.coo_array((np.ones(len(edges), bool), (ends[0], ends[1])), (count, count))
-    pieces = torch.from_numpy(csgraph.connected_components(graph, directed=False)[1]).long() + 1
+    graph = scipy.sparse.coo_array((np.ones(len(edges), bool), (ends[0], ends[1])), (count, count))
+    pieces = torch.from_numpy(scipy.sparse.csgraph.connected_components(graph, directed=False)[1]).long() + 1
     return torch.zeros_like(numbers).masked_scatter_(counted, pieces).view_as(kinds)

@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from kornia.color import rgb_to_lab
-from kornia.filters import gaussian_blur2d, sobel
-from skimage.segmentation import watershed
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -32,6 +29,8 @@ class Superpixels:
 
 def colour_space(pixels: Tensor) -> Tensor:
     """(B, 1 or 3, H, W) in 0..255 -> CIELAB with doubled chroma, since lightness also changes within an object."""
+    from kornia.color import rgb_to_lab  # slow to import
+
     return rgb_to_lab(pixels.expand(-1, 3, -1, -1) / 255) * pixels.new_tensor([1, 2, 2])[:, None, None]
 
 
@@ -52,6 +51,9 @@ def soft_colours(colours: Tensor) -> Tensor:
 
 def superpixels(image: Tensor) -> Superpixels:
     """A compact watershed of a (3, H, W) photo's gradient."""
+    from kornia.filters import gaussian_blur2d, sobel  # slow to import
+    from skimage.segmentation import watershed
+
     scale = (_PIXELS / image[0].numel()) ** 0.5
     height, width = (min(max(round(side * scale), _SIDES[0]), _SIDES[1]) for side in image.shape[1:])
     lab = colour_space(resize(to_pixels(image.cpu()), (height, width))[None])

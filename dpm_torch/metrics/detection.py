@@ -22,10 +22,15 @@ def match(boxes: Tensor, truth: Tensor, ignored: Tensor) -> Tensor:
     >>> match(truth[[0, 0, 1]], truth, ignored=torch.tensor([False, True]))
     tensor([ 1,  0, -1])
     """
-    outcomes = torch.full((len(boxes),), MISS)
-    if len(truth):
-        overlaps, nearest = iou(boxes[:, None].double(), truth.double()).max(1)
-        reached = (nearest[:, None] == torch.arange(len(truth))) & (overlaps >= MIN_OVERLAP)[:, None]
+    return match_overlaps(iou(boxes[:, None].double(), truth.double()), ignored)
+
+
+def match_overlaps(overlaps: Tensor, ignored: Tensor) -> Tensor:
+    """`match`, given the (N, M) overlaps of boxes or of masks."""
+    outcomes = torch.full((len(overlaps),), MISS)
+    if len(ignored):
+        overlaps, nearest = overlaps.max(1)
+        reached = (nearest[:, None] == torch.arange(len(ignored))) & (overlaps >= MIN_OVERLAP)[:, None]
         outcomes[(reached & (reached.cumsum(0) == 1)).any(1)] = HIT
         outcomes[(reached & ignored).any(1)] = IGNORED
     return outcomes
@@ -56,6 +61,10 @@ class Ranking(NamedTuple):
         # In whole numbers, because 3 * 0.1 > 0.3.
         beyond = (self.precision[10 * self.hits >= tenths * self.objects] for tenths in range(11))
         return sum(float(precisions.max()) for precisions in beyond if len(precisions)) / 11
+
+    def detection_rate(self, misses: float) -> float:
+        """The best recall with at most so many false positives. NaN without objects."""
+        return max(self.hits[self.misses <= misses].tolist(), default=0) / self.objects if self.objects else math.nan
 
 
 def is_localized(boxes: Tensor, truth: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from dpm_torch.ops.boxes import area, nms_by_group
 from dpm_torch.ops.tuning import Tuning, fastest_dtype
 
 Found = dict[str, Tensor]
+Candidates = list[tuple[Placements, Tensor]]  # one image's placements and their (n, 4) boxes, from several pyramids
 
 _BF16_MARGIN = 0.03  # bf16 moves a filter's response by up to 0.002, and a score sums about nine
 _BENCHMARK_CELLS = 150_000  # a VOC photo stays in one piece, so that its windows are thinned before parts are placed
@@ -110,17 +111,21 @@ class DPM(nn.Module):
         the root windows too, as release 5 does for its published figures.
         """
         thresholds = self.thresholds if threshold is None else torch.full_like(self.thresholds, threshold)
-        candidates: list[list[tuple[Placements, Tensor]]] = [[] for _ in images]
-        results: list[Found] = []
+        return [self._found(suppress(own, limit)) for own in self.candidates(images, thresholds, limit, benchmark)]
+
+    def candidates(
+        self, images: Sequence[Tensor], thresholds: Tensor, limit: int | None = None, benchmark: bool = False
+    ) -> Iterator[Candidates]:
+        """Each image's placements above its classes' (K,) `thresholds`, before NMS. `forward` has the arguments."""
+        waiting: dict[int, Candidates] = {}
         for indices, scored in self._search(images, _BENCHMARK_CELLS if benchmark else 0):
-            while len(results) < indices[0]:  # finish the images before this batch, and free their pyramids
-                results.append(self._suppress(candidates[len(results)], limit))
-                candidates[len(results) - 1] = []
+            for finished in [index for index in waiting if index < indices[0]]:  # this frees their pyramids
+                yield waiting.pop(finished)
             placed, boxes = self._candidates(scored, thresholds, limit, benchmark)
-            for piece in placed.images.unique().tolist():
+            for piece, index in enumerate(indices):
                 rows = placed.images == piece
-                candidates[indices[piece]].append((placed[rows], boxes[rows]))
-        return results + [self._suppress(own, limit) for own in candidates[len(results) :]]
+                waiting.setdefault(index, []).append((placed[rows], boxes[rows]))
+        yield from waiting.values()
 
     def best_placements(self, images: Sequence[Tensor]) -> Found:
         """Each class's best placement in each image: `scores` (B, K), `boxes` (B, K, 4) and `parts` (B, K, P, 4).
@@ -229,16 +234,16 @@ class DPM(nn.Module):
         boxes = placements.part_boxes()
         return F.pad(boxes, (0, 0, 0, self._most_parts - boxes.shape[1]), value=torch.nan)
 
-    def _suppress(self, candidates: list[tuple[Placements, Tensor]], limit: int | None) -> Found:
-        """One image's detections: NMS within each class, across all of its pyramids."""
-        zeros = self.thresholds.new_zeros
-        boxes = torch.cat([zeros(0, 4), *(own for _, own in candidates)])
-        scores = torch.cat([zeros(0), *(placed.scores for placed, _ in candidates)])
-        labels = torch.cat([zeros(0, dtype=torch.long), *(placed.labels for placed, _ in candidates)])
-        kept = nms_by_group(boxes, scores, labels, limit)
+    def _found(self, candidates: Candidates) -> Found:
+        columns = [(boxes, self.rescore(own), own.labels, self._part_boxes(own)) for own, boxes in candidates]
+        boxes, scores, labels, parts = map(torch.cat, zip(*columns, strict=True))
+        scores, order = scores.sort(descending=True, stable=True)
+        return {"boxes": boxes[order], "scores": scores, "labels": labels[order], "parts": parts[order]}
 
-        masks = kept.split([len(placed) for placed, _ in candidates])
-        survivors = [placed[mask] for (placed, _), mask in zip(candidates, masks, strict=True)]
-        parts = torch.cat([zeros(0, self._most_parts, 4), *map(self._part_boxes, survivors)])
-        scores, order = torch.cat([zeros(0), *map(self.rescore, survivors)]).sort(descending=True, stable=True)
-        return {"boxes": boxes[kept][order], "scores": scores, "labels": labels[kept][order], "parts": parts[order]}
+
+def suppress(candidates: Candidates, limit: int | None = None) -> Candidates:
+    """NMS within each class, among its `limit` best."""
+    columns = [(boxes, placed.scores, placed.labels) for placed, boxes in candidates]
+    boxes, scores, labels = map(torch.cat, zip(*columns, strict=True))
+    masks = nms_by_group(boxes, scores, labels, limit).split([len(placed) for placed, _ in candidates])
+    return [(placed[mask], own[mask]) for (placed, own), mask in zip(candidates, masks, strict=True)]

@@ -15,17 +15,21 @@ from dpm_torch.errors import InputError
 from dpm_torch.features.extractors import make_extractor
 from dpm_torch.features.layouts import FittedLayout, SlidingLayout
 from dpm_torch.files import write_atomically
+from dpm_torch.grouping.groups import Grouping
 from dpm_torch.models.component import Component
 from dpm_torch.models.dpm import DPM
 from dpm_torch.models.kernel_svm import KernelSVM
 from dpm_torch.models.localizer import Localizer
+from dpm_torch.models.masked import MaskedFilters
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.models.scene import SceneClassifier
+from dpm_torch.models.shape import ShapeModel
+from dpm_torch.models.silhouettes import ShapePrior
 
 FORMAT_VERSION = 2
 BUNDLED = Path(__file__).parents[1] / "bundled"
 
-Model = DPM | Localizer | SceneClassifier
+Model = DPM | Localizer | SceneClassifier | ShapeModel
 Source = str | PathLike[str]
 
 _LAYOUTS = {"sliding": SlidingLayout, "fitted": FittedLayout}
@@ -43,7 +47,17 @@ def save(model: Model, path: Source, half: bool = False) -> None:
         earlier = [_described(stage, f"stages.{index}.") for index, stage in enumerate(model.stages[:-1])]
         header |= {"kind": "localizer", "edge_energy": model.edge_energy, "stages": [own for own, _ in earlier]}
         tensors |= {name: tensor for _, own in earlier for name, tensor in own.items()}
-    tensors = {name: t.half() if half and name.endswith((".root", ".parts")) else t for name, t in tensors.items()}
+    elif isinstance(model, ShapeModel):
+        header |= {
+            "kind": "shape",
+            "grouping": asdict(model.grouping),
+            "filters": [f.settings() for f in model.filters],
+        }
+        header |= {"shortlist": model.shortlist, "blend": model.blend, "priors": len(model.priors)}
+        tensors |= model._filters.state_dict(prefix="filters.") | model._priors.state_dict(prefix="priors.")
+    tensors = {
+        name: t.half() if half and name.endswith((".root", ".parts", ".weights")) else t for name, t in tensors.items()
+    }
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     write_atomically(Path(path), safetensors.torch.save(tensors, {"dpm_torch": json.dumps(header)}))
 
@@ -120,14 +134,20 @@ def _built(header: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
     if header["kind"] == "localizer":
         earlier = [built(own, f"stages.{index}.") for index, own in enumerate(header["stages"])]
         return Localizer([*earlier, dpm], header["edge_energy"])
+    if header["kind"] == "shape":
+        filters = [MaskedFilters(**under(f"filters.{index}."), **own) for index, own in enumerate(header["filters"])]
+        priors = [ShapePrior(**under(f"priors.{index}.")) for index in range(header["priors"])]
+        model = ShapeModel(dpm, priors, Grouping(**header["grouping"]), header["shortlist"], header["blend"])
+        model.set_filters(filters)
+        return model
     baselines = {name: KernelSVM(**under(f"baselines.{name}."), **own) for name, own in header["baselines"].items()}
     return SceneClassifier(dpm, baselines, tensors["vocabulary"], tensors["trained_on"])
 
 
 def _merged(models: Sequence[Model]) -> DPM:
-    dpms = [m.dpm if isinstance(m, Localizer) else m for m in models if not isinstance(m, SceneClassifier)]
+    dpms = [m.dpm if isinstance(m, Localizer) else m for m in models if isinstance(m, DPM | Localizer)]
     if not dpms or len(dpms) < len(models):
-        raise InputError("a list of models must hold one or more detectors, and no scene model")
+        raise InputError("a list of models must hold one or more detectors, and no scene or shape model")
     if len({repr((dpm.extractor.settings(), dpm.layout, dpm.rule, dpm.radius)) for dpm in dpms}) > 1:
         raise InputError("these models cannot share a pyramid: their features, levels, rules or radii differ")
     classes: list[str] = []

@@ -1,4 +1,6 @@
-"""Re-cropping a box to its edges (Pandey and Lazebnik, section 4.1)."""
+"""Cutting a box out of an image, and shrinking a box to its edges."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,9 +12,19 @@ _SIDE = 50  # samples along each side of the box
 _FAINT = 0.1  # of the strongest edge
 
 
+def warp_box(image: Tensor, box: Sequence[float], margins: tuple[float, float], size: tuple[int, int]) -> Tensor:
+    """A box of a (C, H, W) image, with (y, x) `margins` as shares of its sides, resized. Edge pixels repeat beyond."""
+    for axis, start, end, share in (1, box[1], box[3], margins[0]), (2, box[0], box[2], margins[1]):
+        first = round(start - share * (end - start))
+        pixels = torch.arange(first, max(round(end + share * (end - start)), first + 1), device=image.device)
+        image = image.index_select(axis, pixels.clamp(0, image.shape[axis] - 1))
+    return resize(image, size)
+
+
 def recrop(image: Tensor, box: Tensor, energy: float = 0.999) -> Tensor:
     """Shrink a (4,) box within a (C, H, W) image to the area that holds `energy` of its edge strength.
 
+    This is section 4.1 of Pandey and Lazebnik.
     Edges are measured at low resolution, and faint ones are dropped. Each side gives up at most a quarter of the
     remainder. A box without edges stays as it is.
 

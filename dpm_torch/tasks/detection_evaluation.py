@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from dpm_torch.data.samples import Dataset, Instance, split_pose
+from dpm_torch.data.samples import Dataset, Instance, Sample, split_pose
 from dpm_torch.data.splits import without_leaks
 from dpm_torch.metrics.detection import Ranking, match, mean_of_known
 from dpm_torch.models.dpm import DPM
@@ -54,6 +54,26 @@ class DetectionResults:
                 writer.add_pr_curve_raw(f"precision_recall/{name}", *counts, *rates, 0, _CURVE_POINTS)
 
 
+class Judge:
+    """Collects the verdicts on some classes' detections, photo by photo."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self.judged: dict[str, list[tuple[Tensor, Tensor, int]]] = {name: [] for name in classes}
+
+    def add(self, name: str, scores: Tensor, outcomes: Tensor, ignored: Tensor) -> None:
+        self.judged[name].append((scores, outcomes, int((~ignored).sum())))
+
+    def add_boxes(self, sample: Sample, name: str, scores: Tensor, boxes: Tensor, *pose: bool) -> None:
+        """A class's detections in a photo, in any order. `pose` is for `_truth`."""
+        truth, ignored = _truth(sample.instances or (), name, *pose)
+        scores, order = scores.cpu().sort(descending=True, stable=True)
+        self.add(name, scores, match(boxes.cpu()[order], truth, ignored), ignored)
+
+    def rankings(self) -> dict[str, Ranking]:
+        columns = {name: zip(*own, strict=True) for name, own in self.judged.items() if own}
+        return {name: Ranking.of(torch.cat(s), torch.cat(o), sum(counts)) for name, (s, o, counts) in columns.items()}
+
+
 @torch.no_grad()
 def evaluate_detections(model: DPM, dataset: Dataset, classes: Sequence[str]) -> DetectionResults:
     """Run a detector on the test photos, for some of its classes."""
@@ -61,24 +81,19 @@ def evaluate_detections(model: DPM, dataset: Dataset, classes: Sequence[str]) ->
     dataset, model = without_leaks(dataset, model.trained_on), model.only(classes)
     names = {instance.name for sample in dataset.train + dataset.test for instance in sample.instances or ()}
     posed = [name for name in classes if name not in names and split_pose(name)[1]]
-    judged: dict[tuple[str, bool], list[tuple[Tensor, Tensor, int]]] = {}
+    lenient, strict = Judge(classes), Judge(posed)
     for rows, images in photo_batches([sample.path for sample in dataset.test], "testing"):
         for row, found in zip(rows, model(images, -math.inf, WINDOWS, benchmark=True), strict=True):
-            boxes, scores, labels = (found[key].cpu() for key in ("boxes", "scores", "labels"))
             for label, name in enumerate(classes):
-                for strict in (False, True)[: 1 + (name in posed)]:
-                    truth, ignored = _truth(dataset.test[row].instances or (), name, name in posed, strict)
-                    own = scores[labels == label], match(boxes[labels == label], truth, ignored), int((~ignored).sum())
-                    judged.setdefault((name, strict), []).append(own)
-
-    def ranking(name: str, strict: bool) -> Ranking:
-        scores, outcomes, objects = zip(*judged[name, strict], strict=True)
-        return Ranking.of(torch.cat(scores), torch.cat(outcomes), sum(objects))
-
-    return DetectionResults(dataset, {k: ranking(k, False) for k in classes}, {k: ranking(k, True) for k in posed})
+                own = [found[key][found["labels"] == label] for key in ("scores", "boxes")]
+                for judge in (lenient, strict)[: 1 + (name in posed)]:
+                    judge.add_boxes(dataset.test[row], name, own[0], own[1], name in posed, judge is strict)
+    return DetectionResults(dataset, lenient.rankings(), strict.rankings())
 
 
-def _truth(instances: Sequence[Instance], label: str, posed: bool, strict: bool) -> tuple[Tensor, Tensor]:
+def _truth(
+    instances: Sequence[Instance], label: str, posed: bool = False, strict: bool = False
+) -> tuple[Tensor, Tensor]:
     """A label's (M, 4) boxes, and which of them to ignore. A pose ignores truncated objects, as training does."""
     kind, pose = split_pose(label) if posed else (label, None)
     own = [i for i in instances if i.name == kind and (i.pose == pose or i.difficult or not strict)]

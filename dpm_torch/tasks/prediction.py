@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dpm_torch.data.images import read_image
-from dpm_torch.data.writers import Detections, write_coco, write_predictions
+from dpm_torch.data.writers import Detections, run_lengths, write_coco, write_predictions
 from dpm_torch.errors import InputError
 from dpm_torch.models.saving import Model
 from dpm_torch.models.scene import SceneClassifier
@@ -67,10 +67,11 @@ def predict(
     failures: list[str] = []
     for rows, images in photo_batches(paths, "predicting", failures):
         for row, image, found in zip(rows, images, model(images, None if is_scene else threshold), strict=True):
-            kept = {name: values[: 1 if is_scene else None].cpu() for name, values in found.items() if name != "parts"}
-            photos.append(Detections(paths[row].relative_to(root).as_posix(), (image.shape[1], image.shape[2]), kept))
+            kept = {name: found[name][: 1 if is_scene else None].cpu() for name in ("boxes", "scores", "labels")}
+            size, masks = (image.shape[1], image.shape[2]), run_lengths(found["masks"]) if "masks" in found else []
+            photos.append(Detections(paths[row].relative_to(root).as_posix(), size, kept, masks))
     if is_scene:
-        best = ((name, model.classes[int(found["labels"])], float(found["scores"])) for name, _, found in photos)
+        best = ((name, model.classes[int(found["labels"])], float(found["scores"])) for name, _, found, _ in photos)
         sure = ((name, label if score > (threshold or 0) else "", score) for name, label, score in best)
         write_predictions(folder / result_name(model), sure)
     else:

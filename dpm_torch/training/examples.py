@@ -1,12 +1,13 @@
 """The example cache: the feature vectors that each component is currently trained on, in half precision."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from dpm_torch.models.component import Component
+from dpm_torch.rows import Rows
 from dpm_torch.training.priors import Prior
 from dpm_torch.training.settings import SVMSettings
 from dpm_torch.training.solver import Block, Solution, solve
@@ -15,7 +16,7 @@ _FEW = 500  # negatives. However large its capacity, a cache grows from this man
 
 
 @dataclass(frozen=True)
-class Vectors:
+class Vectors(Rows):
     """n placements of one component."""
 
     features: Tensor  # (n, D)
@@ -23,16 +24,6 @@ class Vectors:
     keys: Tensor  # (n,): equal for equal placements
     scores: Tensor  # (n,): when they were found
     multipliers: Tensor  # (n,): from the last solution
-
-    def __len__(self) -> int:
-        return len(self.examples)
-
-    def __getitem__(self, rows: Tensor) -> "Vectors":
-        return Vectors(*(getattr(self, f.name)[rows] for f in fields(self)))
-
-    @staticmethod
-    def joined(pieces: Sequence["Vectors"]) -> "Vectors":
-        return Vectors(*(torch.cat([getattr(piece, f.name) for piece in pieces]) for f in fields(Vectors)))
 
 
 class ClassExamples:

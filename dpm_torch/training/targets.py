@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from dpm_torch.data.samples import Box
 from dpm_torch.features.extractors import Extractor
 from dpm_torch.features.layouts import Grid, LevelPlan, Size, SlidingLayout
+from dpm_torch.ops.cropping import warp_box
 
 _EDGE = 0.1  # of its side: a box this near the photo's edge may be cut off by it
 
@@ -33,14 +33,9 @@ class Cutout(NamedTuple):
 
 
 def warped_features(image: Tensor, box: Box, size: Size, extractor: Extractor, cell: int = 8) -> Tensor:
-    """The (h, w, C) features of a box stretched to `size` cells. The photo's edge pixels repeat beyond it."""
-    for axis, start, end, cells in (1, box[1], box[3], size[0]), (2, box[0], box[2], size[1]):
-        margin = (end - start) / cells  # a ring of cells to normalise by
-        first = round(start - margin)
-        pixels = torch.arange(first, max(round(end + margin), first + 1), device=image.device)
-        image = image.index_select(axis, pixels.clamp(0, image.shape[axis] - 1))
-    grid = Grid((((size[0] + 2) * cell, (size[1] + 2) * cell),), (cell, cell))
-    return extractor(image, [grid])[0][1:-1, 1:-1]
+    """The (h, w, C) features of a box in a uint8 photo, stretched to `size` cells."""
+    grid = Grid((((size[0] + 2) * cell, (size[1] + 2) * cell),), (cell, cell))  # with a ring of cells to normalise by
+    return extractor(warp_box(image, box, (1 / size[0], 1 / size[1]), grid.sizes[0]) / 255, [grid])[0][1:-1, 1:-1]
 
 
 def cut_out(size: Size, box: Box, roots: Sequence[Size], layout: SlidingLayout, min_overlap: float) -> Cutout:

@@ -1,0 +1,27 @@
+# Masks from boxes (Monroy and Ommer 2012). A detector is trained first, with the settings of detect.yaml.
+defaults:
+  - detect
+  - _self_
+
+name: shape
+detector: null  # a trained detector's file, to add masks to; null trains one
+
+grouping:
+  method: mean_shift  # section 3.2; best_segments and segment_windows are the paper's ablations
+  groups: 8  # the most in a box, so a bag has at most 255 members
+  best_segments: 1  # how many that method joins
+
+matching:  # With several values of prototypes or beta, cross-validation chooses for each class.
+  kernel: squared_norm  # norm is equation 3 as printed, and dot_product is equation 15
+  prototypes: [10]  # the most for a root
+  part_prototypes: 7
+  beta: [1.1]
+  start: masks  # prototypes and first members come from the refined masks; random: from the bags' members
+  cost: 0.01
+  rounds: 3
+
+bag_photos: 600  # are searched for negative bags, besides those with the positive ones
+bags: 600  # the most positive bags of a class, and the most negative ones
+shortlist: -0.9  # the windows that the DPM scores above this are grouped and rescored
+blend: 0.5  # the masked filters' share of their new score
+refine: true  # false: a pixel mask is just the chosen groups

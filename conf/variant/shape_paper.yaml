@@ -1,0 +1,13 @@
+# @package _global_
+# Monroy and Ommer as published, on the detector of detect_paper.yaml.
+defaults:
+  - detect_paper
+  - _self_
+
+task:
+  matching:
+    kernel: norm
+    prototypes: [10, 20, 40]
+    start: random
+  blend: 1.0
+  refine: false

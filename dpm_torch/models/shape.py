@@ -1,0 +1,167 @@
+"""The shape model of Monroy and Ommer: a DPM proposes windows, and masked filters choose and score their masks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dpm_torch.grouping.groups import Grouping, Groups, group
+from dpm_torch.grouping.segments import Segments, segment
+from dpm_torch.models.dpm import DPM, Candidates, Found, suppress
+from dpm_torch.models.masked import MaskedFilters, cell_covers, cell_masks, lattice
+from dpm_torch.models.silhouettes import Frames, ShapePrior, paste, refine
+from dpm_torch.models.windows import Windows, place_in_boxes
+from dpm_torch.ops.boxes import iou
+
+MOST_RESCORED = 20  # windows of a class in a photo
+
+_SEGMENT_OVERLAP = 0.5  # IoU: where segments are the only windows, a placement may stand for one that it overlaps so
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """What the masked filters make of N windows in a photo."""
+
+    windows: Windows
+    groups: Groups
+    chosen: Tensor  # (N, G) bool: the groups of each bag's best member
+    scores: Tensor  # (N,): that member's, blended with the DPM's
+    cell_masks: Tensor  # (N, h, w) bool, from the root's top-left corner, on a grid as large as the largest root
+    grids: Tensor  # (N, 4): that grid's box
+
+
+class ShapeModel(nn.Module):
+    """A detector whose detections have masks, once `set_filters` has completed it.
+
+    Args:
+        dpm: Proposes the windows, and places their parts.
+        priors: One for each of its components. Without any, a mask is its groups' pixels.
+        grouping: How a window's groups are found.
+        shortlist: Windows that the DPM scores above this are rescored. The others keep its score.
+        blend: The masked filters' share of a new score; the rest is the DPM's.
+    """
+
+    def __init__(
+        self, dpm: DPM, priors: Sequence[ShapePrior], grouping: Grouping, shortlist: float, blend: float
+    ) -> None:
+        super().__init__()
+        if len(priors) not in (0, len(dpm.components)) or len({len(own.parts) for own in dpm.components}) > 1:
+            raise ValueError("the components need equally many parts, and all or none of them a shape prior")
+        self.dpm, self._filters, self._priors = dpm, nn.ModuleList(), nn.ModuleList(priors)
+        self.grouping, self.shortlist, self.blend = grouping, shortlist, blend
+        self.segmenter: Callable[[Tensor], Segments] = segment  # or a `SegmentCache`
+
+    @property
+    def classes(self) -> list[str]:
+        return self.dpm.classes
+
+    @property
+    def filters(self) -> list[MaskedFilters]:
+        return [own for own in self._filters if isinstance(own, MaskedFilters)]
+
+    @property
+    def priors(self) -> list[ShapePrior]:
+        return [own for own in self._priors if isinstance(own, ShapePrior)]
+
+    def set_filters(self, filters: Sequence[MaskedFilters]) -> None:
+        if len(filters) != len(self.dpm.components):
+            raise ValueError("every component needs masked filters")
+        self._filters = nn.ModuleList(filters)
+
+    def compile(self, dtype: torch.dtype | None = None) -> None:
+        """See `DPM.compile`."""
+        self.dpm.compile(dtype)
+
+    @torch.no_grad()
+    def forward(
+        self, images: Sequence[Tensor], threshold: float | None = None, limit: int | None = None
+    ) -> list[Found]:
+        """As `DPM.forward`, but without gradients, and with three more entries.
+
+        `masks` are (N, H, W) bool. `cell_masks` (N, h, w) are the cells that were scored, on grids whose boxes are
+        `grids` (N, 4).
+        """
+        thresholds = self.dpm.thresholds if threshold is None else torch.full_like(self.dpm.thresholds, threshold)
+        results = []
+        searched = self.dpm.candidates(images, thresholds.clamp(max=self.shortlist), limit)
+        for image, candidates in zip(images, searched, strict=True):
+            segments = self.segments_of(image)
+            windows = self.rescore(image, segments, self.propose(image, segments, candidates, limit))
+            windows = windows[windows.scores > thresholds[windows.labels]]
+            shapes = self.infer(image, segments, windows)
+            found = {"boxes": windows.boxes, "scores": windows.scores, "labels": windows.labels}
+            found |= {"parts": windows.filter_boxes[:, 1:], "masks": self.pixel_masks(image, shapes)}
+            results.append(found | {"cell_masks": shapes.cell_masks, "grids": shapes.grids})
+        return results
+
+    @torch.no_grad()
+    def masks_in_boxes(self, image: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
+        """The (N, H, W) masks of objects whose (N, 4) boxes and (N,) labels are known, in a (3, H, W) image."""
+        windows = place_in_boxes(self.dpm, image, boxes, labels)
+        return self.pixel_masks(image, self.infer(image, self.segments_of(image), windows))
+
+    def segments_of(self, image: Tensor) -> Callable[[], Segments]:
+        """Computed at most once, and only if a window needs them."""
+        return cache(partial(self.segmenter, image))
+
+    def propose(
+        self, image: Tensor, segments: Callable[[], Segments], candidates: Candidates, limit: int | None = None
+    ) -> Windows:
+        """The DPM's detections, best first; or for `segment_windows`, segments' boxes with their best placements."""
+        if self.grouping.method == "segment_windows":
+            own = segments().boxes((image.shape[1], image.shape[2])).to(self.dpm.device)
+            nearest = [(placed, *iou(boxes[:, None], own).max(1)) for placed, boxes in candidates]
+            candidates = [(p[fit >= _SEGMENT_OVERLAP], own[rows[fit >= _SEGMENT_OVERLAP]]) for p, fit, rows in nearest]
+        return Windows.of(self.dpm, suppress(candidates, limit)).best_first()
+
+    def rescore(self, image: Tensor, segments: Callable[[], Segments], windows: Windows) -> Windows:
+        """`propose`'s windows with their final scores, best first."""
+        listed = (windows.scores > self.shortlist) & (windows.ranks() < MOST_RESCORED)
+        scores = windows.scores.masked_scatter(listed, self.infer(image, segments, windows[listed]).scores)
+        return replace(windows, scores=scores).best_first()
+
+    def infer(self, image: Tensor, segments: Callable[[], Segments], windows: Windows) -> Shapes:
+        """Group each window's pixels, and find the best member of its bag (equation 10)."""
+        size, components, filters = (image.shape[1], image.shape[2]), self.dpm.components, self.filters
+        groups = group(segments(), size, windows.boxes, self.grouping) if len(windows) else Groups.of_no_box(size)
+        largest = [max(component.root.shape[axis] for component in components) for axis in (0, 1)]
+        chosen, masks = (windows.twins.new_zeros(len(windows), *own) for own in ([self.grouping.groups], largest))
+        scores, grids = windows.scores.clone(), windows.filter_boxes[:, 0].clone()
+        for index, rows in windows.by_component():
+            covers = self.covers(index, windows[rows], groups.of_boxes(rows))
+            best, chosen[rows] = filters[index].best_members(windows.features[rows], covers)
+            scores[rows] = scores[rows].lerp(best, self.blend)
+            h, w = components[index].root.shape[:2]
+            cells = cell_masks(chosen[rows, None], covers)[:, 0, : h * w].unflatten(1, (h, w))
+            masks[rows, :h, :w] = torch.where(windows.twins[rows, None, None], cells.flip(2), cells)
+            grids[rows, 2:] = grids[rows, :2].lerp(grids[rows, 2:], grids.new_tensor([largest[1] / w, largest[0] / h]))
+        return Shapes(windows, groups, chosen, scores, masks, grids)
+
+    def covers(self, component: int, windows: Windows, groups: Groups) -> Tensor:
+        """`cell_covers` of windows of one component."""
+        read = partial(groups.at, groups.numbers)
+        return cell_covers(self.dpm.components[component], windows, read, self.grouping.groups)
+
+    def refined_masks(self, image: Tensor, windows: Windows, groups: Groups) -> Tensor:
+        """(N, H, W), from the density maps, the colours and the priors. Without priors they are blank."""
+        masks = windows.twins.new_zeros(len(windows), *groups.size)
+        for index, rows in windows.by_component() if self.priors else ():
+            frames = Frames.of(image.to(self.dpm.device), windows[rows], groups.of_boxes(rows))
+            masks[rows] = paste(refine(frames, self.priors[index]), windows[rows], groups.size)
+        return masks
+
+    def pixel_masks(self, image: Tensor, shapes: Shapes) -> Tensor:
+        """(N, H, W), each within its box. Where nothing is left of one, it is the whole box."""
+        windows, groups, priors = shapes.windows, shapes.groups, self.priors
+        masks = self.refined_masks(image, windows, groups)
+        for row, (rows, columns) in enumerate(windows.pixel_spans()):
+            inside = masks[row, rows, columns]
+            if not priors:
+                own, members = groups.of_boxes(slice(row, row + 1)), F.pad(shapes.chosen[row], (1, 0))
+                positions = lattice(windows.boxes[row, None], members[:1], (inside.shape[0], inside.shape[1]))
+                inside.copy_(members[own.at(own.numbers, *positions)[0]])
+            inside |= ~inside.any()
+        return masks

@@ -1,0 +1,186 @@
+"""Learning objects' masks from their boxes (Monroy and Ommer 2012). Nothing here reads a true mask."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dpm_torch.data.images import read_image
+from dpm_torch.data.samples import Sample
+from dpm_torch.data.splits import fingerprints
+from dpm_torch.errors import require
+from dpm_torch.grouping.groups import Grouping, Groups, group
+from dpm_torch.grouping.segments import SegmentCache
+from dpm_torch.models.dpm import DPM, suppress
+from dpm_torch.models.masked import MaskedFilters, cell_covers, cell_filters
+from dpm_torch.models.shape import ShapeModel
+from dpm_torch.models.silhouettes import Frames, ShapePrior, refine
+from dpm_torch.models.windows import Windows, place_in_boxes
+from dpm_torch.ops.boxes import iou
+from dpm_torch.progress import progress
+from dpm_torch.tasks.detector_settings import DetectorSettings
+from dpm_torch.tasks.prediction import photo_batches
+from dpm_torch.tasks.run import Run
+from dpm_torch.training.multiple_instance import Bags, KernelSettings, MultipleInstanceSVM
+from dpm_torch.viz.masks import draw_prototypes
+
+_PRIOR_BOXES, _PRIOR_ROUNDS = 300, 3  # of a class
+_SEARCHED = 200  # windows of a class in a training photo, before NMS
+_POSITIVE_OVERLAP, _NEGATIVE_OVERLAP = 0.6, 0.4  # IoU with a box of the class
+_NEGATIVES_IN_A_PHOTO = 8
+
+
+@dataclass
+class GroupingSettings:
+    method: str
+    groups: int
+    best_segments: int
+
+
+@dataclass
+class ShapeSettings(DetectorSettings):
+    """`conf/task/shape.yaml` says what each one does."""
+
+    detector: str | None
+    grouping: GroupingSettings
+    matching: KernelSettings
+    bag_photos: int
+    bags: int
+    shortlist: float
+    blend: float
+    refine: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Grouping(**vars(self.grouping))
+        require(0 <= self.blend <= 1, f"task.blend must be from 0 to 1, not {self.blend}")
+        require(min(self.bags, self.bag_photos) >= 1, "task.bags and task.bag_photos must be at least 1")
+        require(abs(self.shortlist) < 100, f"task.shortlist must be a score such as -1, not {self.shortlist}")
+
+
+@dataclass(frozen=True)
+class _Examples(Windows):
+    signs: Tensor
+    photos: Tensor
+
+
+def given_boxes(sample: Sample, classes: Sequence[str]) -> tuple[list[int], Tensor, Tensor]:
+    """A photo's instances of some classes: their indices, (n, 4) boxes and (n,) labels."""
+    own = {row: instance for row, instance in enumerate(sample.instances or ()) if instance.name in classes}
+    labels = torch.tensor([classes.index(instance.name) for instance in own.values()], dtype=torch.long)
+    return list(own), torch.tensor([instance.box for instance in own.values()], dtype=torch.float).view(-1, 4), labels
+
+
+@torch.no_grad()
+def train_shapes(samples: Sequence[Sample], dpm: DPM, settings: ShapeSettings, run: Run) -> ShapeModel:
+    """Add masks to a detector of the samples' classes: shape priors from the boxes, then bags, then the MI-SVM."""
+    generator, segmenter = torch.Generator().manual_seed(run.seed), SegmentCache(run.cache)
+    samples = [samples[row] for row in torch.randperm(len(samples), generator=generator).tolist()]
+    dpm.trained_on = torch.cat([dpm.trained_on, fingerprints(samples)]).unique()
+    grouping = Grouping(**vars(settings.grouping))
+    priors = _learn_priors(samples, dpm, segmenter, grouping) if settings.refine else []
+    model = ShapeModel(dpm, priors, grouping, settings.shortlist, settings.blend)
+    model.segmenter = segmenter
+    bags = _make_bags(samples, _find_examples(samples, model, settings), model)
+
+    filters: dict[int, MaskedFilters] = {}
+    for label, name in enumerate(progress(dpm.classes, "masked filters", unit="classes")):
+        components = {index: own for index, own in enumerate(dpm.components) if own.label == label}
+        svm = MultipleInstanceSVM(components, settings.matching, settings.svm, generator)
+        own = {index: bags[index] for index in components}
+        prototypes, beta = svm.choose(own)
+        filters |= svm.fit(own, prototypes, beta)
+        if len(settings.matching.prototypes) * len(settings.matching.beta) > 1:
+            print(f"{name}: cross-validation chose {prototypes} prototypes and beta = {beta}")
+        for number, (index, component) in enumerate(components.items()):
+            picture = draw_prototypes(component, filters[index], priors[index] if priors else None)
+            run.writer.add_image(f"prototypes/{name}", picture, number)
+    model.set_filters([filters[index] for index in sorted(filters)])
+    return model
+
+
+def _learn_priors(samples: Sequence[Sample], dpm: DPM, segmenter: SegmentCache, grouping: Grouping) -> list[ShapePrior]:
+    """Mask each component's boxes, average the masks into a prior, and mask the boxes again with that."""
+    frames: dict[int, list[Frames]] = {}
+    counts = torch.zeros(len(dpm.classes), dtype=torch.long)
+    for sample in progress([sample for sample in samples if sample.labels], "shape priors"):
+        rows, boxes, labels = given_boxes(sample, dpm.classes)
+        wanted = (counts[labels] < _PRIOR_BOXES) & ~difficult(sample, rows)
+        if wanted.any():
+            counts += labels[wanted].bincount(minlength=len(counts))
+            image = read_image(sample.path).to(dpm.device)
+            windows = place_in_boxes(dpm, image, boxes[wanted], labels[wanted])
+            groups = group(segmenter(image), (image.shape[1], image.shape[2]), windows.boxes, grouping)
+            for index, own in windows.by_component():
+                frames.setdefault(index, []).append(Frames.of(image, windows[own], groups.of_boxes(own)))
+    priors = [ShapePrior.vague(len(component.parts), dpm.device) for component in dpm.components]
+    for index, pieces in frames.items():
+        joined = Frames.joined(pieces)
+        for _ in range(_PRIOR_ROUNDS):
+            priors[index] = ShapePrior.mean_of(refine(joined, priors[index]) > 0, joined.parts)
+    return priors
+
+
+def _find_examples(samples: Sequence[Sample], model: ShapeModel, settings: ShapeSettings) -> _Examples:
+    """The DPM's best window on each box, and its worst mistakes: the windows that the masked filters will be shown."""
+    dpm, room = model.dpm, dict.fromkeys(model.classes, settings.bags)
+    photos = []
+    for photo, sample in enumerate(samples):
+        if photo < settings.bag_photos or any(room[name] > 0 for name in sample.labels):
+            photos.append(photo)
+            room |= {name: room[name] - 1 for name in sample.labels}
+
+    kept: list[_Examples] = []
+    for rows, images in photo_batches([samples[photo].path for photo in photos], "windows"):
+        searched = dpm.candidates(images, torch.full_like(dpm.thresholds, -torch.inf), _SEARCHED)
+        for photo, candidates in zip((photos[row] for row in rows), searched, strict=True):
+            given, boxes, labels = given_boxes(samples[photo], model.classes)
+            boxes, labels, easy = (own.to(dpm.device) for own in (boxes, labels, ~difficult(samples[photo], given)))
+            overlaps = partial(_overlaps, boxes=boxes, labels=labels)
+
+            hits = [
+                (placed, own, overlaps(own, placed.labels)[:, easy] >= _POSITIVE_OVERLAP) for placed, own in candidates
+            ]
+            near = Windows.of(dpm, [(placed[hit.any(1)], own[hit.any(1)]) for placed, own, hit in hits]).best_first()
+            reached = overlaps(near.boxes, near.labels)[:, easy] >= _POSITIVE_OVERLAP
+            wrong = Windows.of(dpm, suppress(candidates)).best_first()
+            wrong = wrong[(overlaps(wrong.boxes, wrong.labels) < _NEGATIVE_OVERLAP).all(1)]
+            chosen = near[(reached & (reached.cumsum(0) == 1)).any(1)], wrong[wrong.ranks() < _NEGATIVES_IN_A_PHOTO]
+            for own, sign in zip(chosen, (1, -1), strict=True):
+                known = torch.full_like(own.labels, sign), torch.full_like(own.labels, photo)
+                kept.append(_Examples(*vars(replace(own, features=own.features.half())).values(), *known))
+        examples = _Examples.joined(kept)
+        positives, negatives = examples[examples.signs > 0], examples[examples.signs < 0].best_first()
+        kept = [own[own.ranks() < settings.bags] for own in (positives, negatives)]
+    return _Examples.joined(kept)
+
+
+def _make_bags(samples: Sequence[Sample], examples: _Examples, model: ShapeModel) -> dict[int, Bags]:
+    """Group each example's pixels. A positive also gets the cell mask of its refined pixel mask, where there is one."""
+    components, pieces = model.dpm.components, {}
+    for index, component in enumerate(components):
+        none, covers = examples[:0], component.root.new_zeros(0, model.grouping.groups, len(cell_filters(component)))
+        pieces[index] = [Bags(none.features, covers, covers[:, 0] > 0, none.signs, none.photos)]
+    for photo in progress(examples.photos.unique().tolist(), "bags"):
+        image, found = read_image(samples[photo].path).to(model.dpm.device), examples[examples.photos == photo]
+        groups = group(model.segmenter(image), (image.shape[1], image.shape[2]), found.boxes, model.grouping)
+        for index, rows in found.by_component():
+            own, own_groups = found[rows], groups.of_boxes(rows)
+            covers = model.covers(index, own, own_groups)
+            guesses = covers.sum(1) >= 0.5
+            for row in (own.signs > 0).nonzero() if model.priors else ():
+                mask = model.refined_masks(image, own[row], own_groups.of_boxes(row))[0].long()
+                pixels = Groups(mask, groups.size, mask.new_zeros(1, 2), mask.new_tensor([[0, 1]]))
+                guesses[row] = cell_covers(components[index], own[row], partial(pixels.at, pixels.numbers), 1)[0] >= 0.5
+            pieces[index].append(Bags(own.features, covers, guesses, own.signs, own.photos))
+    return {index: Bags.joined(own) for index, own in pieces.items()}
+
+
+def _overlaps(found: Tensor, found_labels: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
+    return iou(found[:, None], boxes) * (found_labels[:, None] == labels)
+
+
+def difficult(sample: Sample, rows: list[int]) -> Tensor:
+    return torch.tensor([(sample.instances or ())[row].difficult for row in rows], dtype=torch.bool)
