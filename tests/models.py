@@ -2,10 +2,14 @@
 
 import torch
 
-from dpm_torch import DPM
+from dpm_torch import DPM, ShapeModel
 from dpm_torch.features.extractors import HOG
 from dpm_torch.features.layouts import SlidingLayout
+from dpm_torch.grouping.groups import Grouping
 from dpm_torch.models.component import Component
+from dpm_torch.models.masked import MaskedFilters, cell_filters
+from dpm_torch.models.silhouettes import ShapePrior
+from dpm_torch.training.prototypes import learn_prototypes
 
 
 def random_image(height=72, width=90):
@@ -35,3 +39,20 @@ def random_dpm(radius=4, **settings):
         random_component((3, 3), parts=3, part_size=(2, 2), label=2),
     ]
     return DPM(["a", "b", "c"], components, HOG(), SlidingLayout(2), radius=radius, **settings)
+
+
+def random_shape_model():
+    components = [
+        random_component((3, 4), label=0, padding=(1, 1), mirrored=True),
+        random_component((4, 2), label=0, padding=(1, 1)),
+        random_component((3, 3), label=1),
+    ]
+    priors = [ShapePrior(torch.rand(96, 96), torch.rand(2, 12, 12)) for _ in components]
+    model = ShapeModel(DPM(["a", "b"], components, HOG(), SlidingLayout(2)), priors, Grouping(groups=4), 0.3, 0.5)
+    filters = []
+    for cells in map(cell_filters, components):
+        prototypes = learn_prototypes(torch.rand(9, len(cells)) < 0.6, cells, (2, 2), "norm", 1, torch.Generator())
+        weights = torch.rand(int(prototypes.sum()) * 32 + 10) * 0.02
+        filters.append(MaskedFilters(prototypes, cells, weights, channels=32, kernel="norm", beta=1.0))
+    model.set_filters(filters)
+    return model

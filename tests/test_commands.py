@@ -17,6 +17,7 @@ from dpm_torch.cli.program import CONF, as_settings
 from dpm_torch.tasks.detector_settings import DetectorSettings
 from dpm_torch.tasks.localize import LocalizeSettings
 from dpm_torch.tasks.scene import SceneSettings
+from dpm_torch.tasks.shape import ShapeSettings
 
 QUICK = ["task.baselines=[]", "task.parts=2", "task.rounds.parts=1", "task.scale_bands=1"]
 
@@ -195,6 +196,8 @@ def composed(*overrides, program="train"):
 @pytest.mark.parametrize("path", sorted(CONF.glob("[adf]*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")
 def test_every_config_composes(path):
     task, kind = ("localize", LocalizeSettings) if path.stem == "no_pose" else ("scene", SceneSettings)
+    if path.stem in ("best_segments", "segment_windows", "dot_product"):
+        task, kind = "shape", ShapeSettings
     config = composed(f"task={task}", f"{path.parent.name}={path.stem}")
     assert as_settings(kind, config.task).parts == (int(path.stem[6:]) if path.stem.startswith("parts_") else 8)
     assert config.dataset.name == (path.stem if path.parent.name == "dataset" else "demo")
@@ -202,7 +205,8 @@ def test_every_config_composes(path):
 
 @pytest.mark.parametrize("program", ["train", "evaluate"])
 @pytest.mark.parametrize(
-    ("task", "kind"), [("scene", SceneSettings), ("detect", DetectorSettings), ("localize", LocalizeSettings)]
+    ("task", "kind"),
+    [("scene", SceneSettings), ("detect", DetectorSettings), ("localize", LocalizeSettings), ("shape", ShapeSettings)],
 )
 def test_each_task_has_both_recipes(program, task, kind):
     configs = (composed(f"task={task}", f"recipe={recipe}", program=program) for recipe in ("default", "paper"))

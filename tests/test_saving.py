@@ -75,6 +75,6 @@ def test_a_released_localizer_keeps_its_stages():
 
 
 def test_importing_the_package_loads_no_framework():
-    script = "import sys, dpm_torch; print(*{'hydra', 'lightning', 'kornia', 'sklearn'} & set(sys.modules))"
+    script = "import sys, dpm_torch; print(*{'hydra', 'lightning', 'kornia', 'sklearn', 'skimage'} & set(sys.modules))"
     result = subprocess.run([sys.executable, "-c", script], cwd=FIXTURES.parents[1], capture_output=True, check=True)
     assert result.stdout.strip() == b""

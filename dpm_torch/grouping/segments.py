@@ -117,7 +117,7 @@ class SegmentCache:
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def __call__(self, image: Tensor) -> Segments:
-        digest = hashlib.sha256(image.cpu().contiguous().numpy())
+        digest = hashlib.sha256(image.cpu().contiguous().numpy().data)
         digest.update(repr(image.shape).encode())
         path = self.folder / digest.hexdigest()[:32]
         try:

@@ -115,7 +115,7 @@ def _refine(frames: Frames, prior: ShapePrior) -> Tensor:
     distances = torch.stack([(other - lab[_BOX]).square().sum(1) for other in around(lab)])
     bonds = (distances / (2 * distances[:4].mean((0, 2, 3), keepdim=True) + 1)).clamp(max=20).neg().exp()
 
-    density = F.normalize(frames.density[_BOX], p=torch.inf, dim=(1, 2))
+    density = frames.density[_BOX] / frames.density[_BOX].amax((1, 2), True).clamp(min=1e-6)
     fixed = _PRIOR * prior(frames.parts)[_BOX].logit(0.03) + _DENSITY * (density - 0.4 * density.amax((1, 2), True))
     fixed += _BIAS
     odds = fixed.new_full(frames.density.shape, -10)

@@ -32,7 +32,7 @@ from dpm_torch.training.whitening import Background, Whitener
 _POSITIVE_BYTES, _NEGATIVE_BYTES = 2.5e9, 1e9  # of pyramids kept in memory; the rest are computed again
 _BACKGROUND_PHOTOS = 60
 _MAX_REPEATS = 5
-_MIN_GROUP = 10  # boxes: a class with fewer for each component gets fewer components
+_MIN_GROUP = 30  # boxes: a class with fewer for each component gets fewer components
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Learning objects' masks from their boxes (Monroy and Ommer 2012). Nothing here reads a true mask."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -149,8 +149,8 @@ def _find_examples(samples: Sequence[Sample], model: ShapeModel, settings: Shape
             wrong = wrong[(overlaps(wrong.boxes, wrong.labels) < _NEGATIVE_OVERLAP).all(1)]
             chosen = near[(reached & (reached.cumsum(0) == 1)).any(1)], wrong[wrong.ranks() < _NEGATIVES_IN_A_PHOTO]
             for own, sign in zip(chosen, (1, -1), strict=True):
-                known = torch.full_like(own.labels, sign), torch.full_like(own.labels, photo)
-                kept.append(_Examples(*vars(replace(own, features=own.features.half())).values(), *known))
+                known = {"signs": torch.full_like(own.labels, sign), "photos": torch.full_like(own.labels, photo)}
+                kept.append(_Examples(**vars(own) | known | {"features": own.features.half()}))
         examples = _Examples.joined(kept)
         positives, negatives = examples[examples.signs > 0], examples[examples.signs < 0].best_first()
         kept = [own[own.ranks() < settings.bags] for own in (positives, negatives)]

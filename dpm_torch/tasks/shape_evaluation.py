@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,9 +68,10 @@ def mask_given_boxes(
         rows, boxes, labels = given_boxes(sample, classes)
         if not rows:
             continue
-        image, truth, codes = read_image(sample.path), sample.masks and sample.masks(), []
+        image, truth = read_image(sample.path), sample.masks and sample.masks()
         segments, windows = model.segments_of(image), place_in_boxes(model.dpm, image, boxes, own_labels[labels])
-        scores = []
+        codes: list[dict[str, Any]] = []
+        scores: list[Tensor] = []
         for start in range(0, len(rows), _MASKED_AT_ONCE):
             shapes = model.infer(image, segments, windows[start : start + _MASKED_AT_ONCE])
             masks = model.pixel_masks(image, shapes).cpu()
@@ -107,7 +109,7 @@ class ShapeResults:
         return own | {"(mean)": mean_of_known(list(own.values()))}
 
     def metrics(self) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name in self.rankings:
             metrics |= _named(name, self.figures(name))
             for fppi in FPPI:
