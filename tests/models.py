@@ -8,6 +8,7 @@ from dpm_torch.features.layouts import SlidingLayout
 from dpm_torch.grouping.groups import Grouping
 from dpm_torch.models.component import Component
 from dpm_torch.models.masked import MaskedFilters, cell_filters
+from dpm_torch.models.shape import Rescoring
 from dpm_torch.models.silhouettes import ShapePrior
 from dpm_torch.training.prototypes import learn_prototypes
 
@@ -48,7 +49,9 @@ def random_shape_model():
         random_component((3, 3), label=1),
     ]
     priors = [ShapePrior(torch.rand(96, 96), torch.rand(2, 12, 12)) for _ in components]
-    model = ShapeModel(DPM(["a", "b"], components, HOG(), SlidingLayout(2)), priors, Grouping(groups=4), 0.3, 0.5)
+    model = ShapeModel(
+        DPM(["a", "b"], components, HOG(), SlidingLayout(2)), priors, Grouping(groups=4), Rescoring(0.3, 0.5, 0.7)
+    )
     filters = []
     for cells in map(cell_filters, components):
         prototypes = learn_prototypes(torch.rand(9, len(cells)) < 0.6, cells, (2, 2), "norm", 1, torch.Generator())

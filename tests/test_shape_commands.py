@@ -101,7 +101,7 @@ def test_splits_give_a_mean_and_a_spread(home, tmp_path):
         ("task.grouping.groups=30", "from 1 to 10"),
         ("task.grouping.method=x", "mean_shift"),
         ("task.matching.beta=[]", "beta"),
-        ("task.blend=2", "blend"),
+        ("task.rescoring.blend=2", "blend"),
         ("dataset.classes=[forest]", "no class forest"),
         ("dataset=ethz", "Applelogos"),
     ],

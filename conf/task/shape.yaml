@@ -17,11 +17,15 @@ matching:  # With several values of prototypes or beta, cross-validation chooses
   part_prototypes: 7
   beta: [1.1]
   start: masks  # prototypes and first members come from the refined masks; random: from the bags' members
-  cost: 0.01
+  cost: 0.03
   rounds: 3
 
 bag_photos: 600  # are searched for negative bags, besides those with the positive ones
 bags: 600  # the most positive bags of a class, and the most negative ones
-shortlist: -0.9  # the windows that the DPM scores above this are grouped and rescored
-blend: 0.5  # the masked filters' share of their new score
+
+rescoring:
+  shortlist: -0.9  # the windows that the DPM scores above this get a new score
+  blend: 0.5  # the masked filters' share of it; the rest is the DPM's
+  support: 0.7  # the weight of a further term: how well the box of some segment fits the window
+
 refine: true  # false: a pixel mask is just the chosen groups

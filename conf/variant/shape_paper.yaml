@@ -9,5 +9,7 @@ task:
     kernel: norm
     prototypes: [10, 20, 40]
     start: random
-  blend: 1.0
+  rescoring:
+    blend: 1.0
+    support: 0
   refine: false

@@ -19,7 +19,7 @@ _SPILL = 2.0  # a segment's pixel outside the box cancels this many inside
 _BINS, _BANDWIDTH, _STEPS = 32, 0.04, 10  # of the mean shift, on densities from 0 to 1
 
 
-@dataclass(frozen=True)
+@dataclass
 class Grouping:
     """How a box's groups are found. `conf/task/shape.yaml` says what each setting does."""
 

@@ -23,7 +23,7 @@ from dpm_torch.models.localizer import Localizer
 from dpm_torch.models.masked import MaskedFilters
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.models.scene import SceneClassifier
-from dpm_torch.models.shape import ShapeModel
+from dpm_torch.models.shape import Rescoring, ShapeModel
 from dpm_torch.models.silhouettes import ShapePrior
 
 FORMAT_VERSION = 2
@@ -53,7 +53,7 @@ def save(model: Model, path: Source, half: bool = False) -> None:
             "grouping": asdict(model.grouping),
             "filters": [f.settings() for f in model.filters],
         }
-        header |= {"shortlist": model.shortlist, "blend": model.blend, "priors": len(model.priors)}
+        header |= {"rescoring": asdict(model.rescoring), "priors": len(model.priors)}
         tensors |= model._filters.state_dict(prefix="filters.") | model._priors.state_dict(prefix="priors.")
     tensors = {
         name: t.half() if half and name.endswith((".root", ".parts", ".weights")) else t for name, t in tensors.items()
@@ -137,7 +137,7 @@ def _built(header: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
     if header["kind"] == "shape":
         filters = [MaskedFilters(**under(f"filters.{index}."), **own) for index, own in enumerate(header["filters"])]
         priors = [ShapePrior(**under(f"priors.{index}.")) for index in range(header["priors"])]
-        model = ShapeModel(dpm, priors, Grouping(**header["grouping"]), header["shortlist"], header["blend"])
+        model = ShapeModel(dpm, priors, Grouping(**header["grouping"]), Rescoring(**header["rescoring"]))
         model.set_filters(filters)
         return model
     baselines = {name: KernelSVM(**under(f"baselines.{name}."), **own) for name, own in header["baselines"].items()}

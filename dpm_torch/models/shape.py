@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dpm_torch.errors import require
 from dpm_torch.grouping.groups import Grouping, Groups, group
 from dpm_torch.grouping.segments import Segments, segment
 from dpm_torch.models.dpm import DPM, Candidates, Found, suppress
@@ -19,6 +20,21 @@ from dpm_torch.ops.boxes import iou
 MOST_RESCORED = 20  # windows of a class in a photo
 
 _SEGMENT_OVERLAP = 0.5  # IoU: where segments are the only windows, a placement may stand for one that it overlaps so
+_USUAL_FIT = 0.6  # the IoU of a window with the box of the segment nearest to it
+
+
+@dataclass
+class Rescoring:
+    """`conf/task/shape.yaml` says what each setting does."""
+
+    shortlist: float
+    blend: float
+    support: float
+
+    def __post_init__(self) -> None:
+        require(abs(self.shortlist) < 100, f"rescoring.shortlist must be a score such as -1, not {self.shortlist}")
+        require(0 <= self.blend <= 1, f"rescoring.blend must be from 0 to 1, not {self.blend}")
+        require(0 <= self.support < 100, f"rescoring.support must be from 0 to 100, not {self.support}")
 
 
 @dataclass(frozen=True)
@@ -28,7 +44,7 @@ class Shapes:
     windows: Windows
     groups: Groups
     chosen: Tensor  # (N, G) bool: the groups of each bag's best member
-    scores: Tensor  # (N,): that member's, blended with the DPM's
+    scores: Tensor  # (N,): see `Rescoring`
     cell_masks: Tensor  # (N, h, w) bool, from the root's top-left corner, on a grid as large as the largest root
     grids: Tensor  # (N, 4): that grid's box
 
@@ -40,18 +56,15 @@ class ShapeModel(nn.Module):
         dpm: Proposes the windows, and places their parts.
         priors: One for each of its components. Without any, a mask is its groups' pixels.
         grouping: How a window's groups are found.
-        shortlist: Windows that the DPM scores above this are rescored. The others keep its score.
-        blend: The masked filters' share of a new score; the rest is the DPM's.
+        rescoring: Which windows get a new score, and how. The others keep the DPM's.
     """
 
-    def __init__(
-        self, dpm: DPM, priors: Sequence[ShapePrior], grouping: Grouping, shortlist: float, blend: float
-    ) -> None:
+    def __init__(self, dpm: DPM, priors: Sequence[ShapePrior], grouping: Grouping, rescoring: Rescoring) -> None:
         super().__init__()
         if len(priors) not in (0, len(dpm.components)) or len({len(own.parts) for own in dpm.components}) > 1:
             raise ValueError("the components need equally many parts, and all or none of them a shape prior")
         self.dpm, self._filters, self._priors = dpm, nn.ModuleList(), nn.ModuleList(priors)
-        self.grouping, self.shortlist, self.blend = grouping, shortlist, blend
+        self.grouping, self.rescoring = grouping, rescoring
         self.segmenter: Callable[[Tensor], Segments] = segment  # or a `SegmentCache`
 
     @property
@@ -86,7 +99,7 @@ class ShapeModel(nn.Module):
         """
         thresholds = self.dpm.thresholds if threshold is None else torch.full_like(self.dpm.thresholds, threshold)
         results = []
-        searched = self.dpm.candidates(images, thresholds.clamp(max=self.shortlist), limit)
+        searched = self.dpm.candidates(images, thresholds.clamp(max=self.rescoring.shortlist), limit)
         for image, candidates in zip(images, searched, strict=True):
             segments = self.segments_of(image)
             windows = self.rescore(image, segments, self.propose(image, segments, candidates, limit))
@@ -119,7 +132,7 @@ class ShapeModel(nn.Module):
 
     def rescore(self, image: Tensor, segments: Callable[[], Segments], windows: Windows) -> Windows:
         """`propose`'s windows with their final scores, best first."""
-        listed = (windows.scores > self.shortlist) & (windows.ranks() < MOST_RESCORED)
+        listed = (windows.scores > self.rescoring.shortlist) & (windows.ranks() < MOST_RESCORED)
         scores = windows.scores.masked_scatter(listed, self.infer(image, segments, windows[listed]).scores)
         return replace(windows, scores=scores).best_first()
 
@@ -133,11 +146,14 @@ class ShapeModel(nn.Module):
         for index, rows in windows.by_component():
             covers = self.covers(index, windows[rows], groups.of_boxes(rows))
             best, chosen[rows] = filters[index].best_members(windows.features[rows], covers)
-            scores[rows] = scores[rows].lerp(best, self.blend)
+            scores[rows] = scores[rows].lerp(best, self.rescoring.blend)
             h, w = components[index].root.shape[:2]
             cells = cell_masks(chosen[rows, None], covers)[:, 0, : h * w].unflatten(1, (h, w))
             masks[rows, :h, :w] = torch.where(windows.twins[rows, None, None], cells.flip(2), cells)
             grids[rows, 2:] = grids[rows, :2].lerp(grids[rows, 2:], grids.new_tensor([largest[1] / w, largest[0] / h]))
+        if len(windows):
+            fits = iou(windows.boxes[:, None], segments().boxes(size).to(scores)).amax(1)
+            scores += self.rescoring.support * (fits - _USUAL_FIT)
         return Shapes(windows, groups, chosen, scores, masks, grids)
 
     def covers(self, component: int, windows: Windows, groups: Groups) -> Tensor:

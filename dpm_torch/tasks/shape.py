@@ -15,7 +15,7 @@ from dpm_torch.grouping.groups import Grouping, Groups, group
 from dpm_torch.grouping.segments import SegmentCache
 from dpm_torch.models.dpm import DPM, suppress
 from dpm_torch.models.masked import MaskedFilters, cell_covers, cell_filters
-from dpm_torch.models.shape import ShapeModel
+from dpm_torch.models.shape import Rescoring, ShapeModel
 from dpm_torch.models.silhouettes import Frames, ShapePrior, refine
 from dpm_torch.models.windows import Windows, place_in_boxes
 from dpm_torch.ops.boxes import iou
@@ -33,31 +33,20 @@ _NEGATIVES_IN_A_PHOTO = 8
 
 
 @dataclass
-class GroupingSettings:
-    method: str
-    groups: int
-    best_segments: int
-
-
-@dataclass
 class ShapeSettings(DetectorSettings):
     """`conf/task/shape.yaml` says what each one does."""
 
     detector: str | None
-    grouping: GroupingSettings
+    grouping: Grouping
     matching: KernelSettings
     bag_photos: int
     bags: int
-    shortlist: float
-    blend: float
+    rescoring: Rescoring
     refine: bool
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        Grouping(**vars(self.grouping))
-        require(0 <= self.blend <= 1, f"task.blend must be from 0 to 1, not {self.blend}")
         require(min(self.bags, self.bag_photos) >= 1, "task.bags and task.bag_photos must be at least 1")
-        require(abs(self.shortlist) < 100, f"task.shortlist must be a score such as -1, not {self.shortlist}")
 
 
 @dataclass(frozen=True)
@@ -79,9 +68,8 @@ def train_shapes(samples: Sequence[Sample], dpm: DPM, settings: ShapeSettings, r
     generator, segmenter = torch.Generator().manual_seed(run.seed), SegmentCache(run.cache)
     samples = [samples[row] for row in torch.randperm(len(samples), generator=generator).tolist()]
     dpm.trained_on = torch.cat([dpm.trained_on, fingerprints(samples)]).unique()
-    grouping = Grouping(**vars(settings.grouping))
-    priors = _learn_priors(samples, dpm, segmenter, grouping) if settings.refine else []
-    model = ShapeModel(dpm, priors, grouping, settings.shortlist, settings.blend)
+    priors = _learn_priors(samples, dpm, segmenter, settings.grouping) if settings.refine else []
+    model = ShapeModel(dpm, priors, settings.grouping, settings.rescoring)
     model.segmenter = segmenter
     bags = _make_bags(samples, _find_examples(samples, model, settings), model)
 
