@@ -58,21 +58,24 @@ def fill_levels(image: Tensor, extractor: Extractor, plans: Sequence[LevelPlan],
 class Canvas:
     """Many feature maps side by side, with just enough padding between them for a filter that straddles an edge.
 
-    A filter that lies wholly in a map's padding always sees the same thing, so one blank tile stands for all of those.
+    A filter that lies wholly in a map's padding always sees the same thing, so the margin stands for all of that.
     """
 
     features: Tensor  # (H, W, C)
-    corners: Tensor  # (L, 2): where each map's top-left cell lies
+    corners: Tensor  # (L, 2): where each map's top-left cell lies; even if there is a margin
     shapes: Tensor  # (L, 2)
     slots: list[tuple[int, int, int, int]]  # the same (y, x, h, w), on the host
     margin: Size  # of padding, before and after each map
-    blank: Size  # the blank tile's corner. It is one cell wider than the largest filter.
+    overhang: Size  # the rows and columns after the last tiles, for the zeros that fill up a filter
+    blank: Size  # the corner of a tile of padding that is one cell wider than the largest filter
     shelves: list[int]  # the first row of each row of tiles
 
-    def locate(self, levels: Tensor, cells: Tensor) -> Tensor:
-        """Where on the canvas to find windows whose corners are the (..., 2) `cells` of (...) `levels`."""
-        near = ((cells >= -cells.new_tensor(self.margin)) & (cells < self.shapes[levels])).all(-1, keepdim=True)
-        return torch.where(near, self.corners[levels] + cells, cells.new_tensor(self.blank))
+    def lines(self, axis: int, levels: Tensor, positions: Tensor, reach: int) -> Tensor:
+        """The canvas's rows (axis 0) or columns for `positions` on `levels`, held within `reach` cells before a map.
+
+        After a map they are held at the first cell of its padding.
+        """
+        return positions.clamp(min=-reach).minimum(self.shapes[levels, axis]) + self.corners[levels, axis]
 
 
 @dataclass(frozen=True)
@@ -86,36 +89,42 @@ class Pyramid:
     strides: Tensor  # (L, 2)
     octaves: Tensor  # (L,)
     image_sizes: Tensor  # (B, 2)
+    host_octaves: list[int]
 
 
-def pack(images: Sequence[ImageLevels], outside: Tensor, padding: Size, root_size: Size, part_size: Size) -> Pyramid:
+def pack(
+    images: Sequence[ImageLevels], outside: Tensor, padding: Size, root_size: Size, part_size: Size, overhang: Size
+) -> Pyramid:
     """Lay out levels on `outside`'s device, for filters up to the given sizes that reach `padding` cells into it."""
     levels = [level for image in images for level in image.levels]
     device = outside.device
     return Pyramid(
-        roots=_paint([level.roots for level in levels], outside, padding, root_size),
-        parts=_paint([level.parts for level in levels], outside, padding, part_size),
+        roots=_paint([level.roots for level in levels], outside, padding, root_size, overhang),
+        parts=_paint([level.parts for level in levels], outside, padding, part_size, (2 * any(padding),) * 2),
         images=torch.tensor([i for i, image in enumerate(images) for _ in image.levels], device=device),
         ranks=torch.tensor([rank for image in images for rank in range(len(image.levels))], device=device),
         strides=torch.tensor([level.stride for level in levels], dtype=torch.float, device=device),
         octaves=torch.tensor([level.octave for level in levels], device=device),
         image_sizes=torch.tensor([image.size for image in images], device=device),
+        host_octaves=[level.octave for level in levels],
     )
 
 
-def _paint(maps: Sequence[Tensor], outside: Tensor, padding: Size, size: Size) -> Canvas:
-    top, left = min(padding[0], size[0] - 1), min(padding[1], size[1] - 1)
+def even(value: int) -> int:
+    return value + value % 2
+
+
+def _paint(maps: Sequence[Tensor], outside: Tensor, padding: Size, size: Size, overhang: Size) -> Canvas:
+    top, left = (even(min(reach, side + 1)) for reach, side in zip(padding, size, strict=True))
     # A tile has its margin in front. The one behind is the next tile's, or the canvas's own.
-    tiles = [(top + m.shape[0], left + m.shape[1]) for m in maps]
-    (height, width), [*corners, blank] = shelve([*tiles, (size[0], size[1] + 1)])
-    features = outside.expand(height + top, width + left, -1).clone()
+    tiles = [*((top + m.shape[0], left + m.shape[1]) for m in maps), (size[0], size[1] + 1)]
+    (height, width), [*corners, blank] = shelve([(even(h), even(w)) for h, w in tiles] if top + left else tiles)
+    features = outside.expand(height + top + overhang[0], width + left + overhang[1], -1).clone()
     slots = [(y + top, x + left, m.shape[0], m.shape[1]) for (y, x), m in zip(corners, maps, strict=True)]
     for (y, x, h, w), m in zip(slots, maps, strict=True):
         features[y : y + h, x : x + w] = m
-    table = torch.tensor(slots, device=outside.device)
-    return Canvas(
-        features, table[:, :2], table[:, 2:], slots, (top, left), blank, sorted({y for y, _ in [*corners, blank]})
-    )
+    table, shelves = torch.tensor(slots, device=outside.device), sorted({y for y, _ in [*corners, blank]})
+    return Canvas(features, table[:, :2], table[:, 2:], slots, (top, left), overhang, blank, shelves)
 
 
 def shelve(tiles: Sequence[Size]) -> tuple[Size, list[Size]]:

@@ -10,19 +10,21 @@ from torch.nn import functional as F
 from dpm_torch.features.extractors import Extractor
 from dpm_torch.features.layouts import Layout
 from dpm_torch.features.pyramid import ImageLevels, Pyramid, extract_levels, in_batches, pack
-from dpm_torch.models.bank import FilterBank, make_banks, stacking_key
+from dpm_torch.models.bank import MAX_FILTERS, FilterBank, make_banks, stacking_key, tile_size
 from dpm_torch.models.component import Component
 from dpm_torch.models.placements import Placements
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.models.scoring import RootScores, score_roots
+from dpm_torch.models.screening import Screen, ScreenedScores
 from dpm_torch.ops.boxes import area, nms_by_group
 from dpm_torch.ops.tuning import Tuning, fastest_dtype
 
 Found = dict[str, Tensor]
 Candidates = list[tuple[Placements, Tensor]]  # one image's placements and their (n, 4) boxes, from several pyramids
 
-_BF16_MARGIN = 0.03  # bf16 moves a filter's response by up to 0.002, and a score sums about nine
-_BENCHMARK_CELLS = 150_000  # a VOC photo stays in one piece, so that its windows are thinned before parts are placed
+_PIECE_CELLS = 150_000  # a VOC photo stays in one piece, so that its windows are thinned before parts are placed
+_SCREENED_FILTERS = 96  # in a bank, on a CPU
+_MOST_SURVIVORS = 0.01  # of a screen's placements. With more, the exhaustive search is cheaper than rescoring them.
 _PLACED_AT_ONCE = 4096  # bounds the memory of part searches and feature vectors
 
 
@@ -55,14 +57,15 @@ class DPM(nn.Module):
         super().__init__()
         if {component.label for component in components} != set(range(len(classes))) or not classes:
             raise ValueError("every class needs a component, and every component a class")
-        if len({(component.label, stacking_key(component)) for component in components}) != len(classes):
+        if len({(own.label, own.padding, stacking_key(own)) for own in components}) != len(classes):
             raise ValueError("a class's components must agree in padding, octave, offsets and the shape of their parts")
         self.classes = list(classes)
         self._components = nn.ModuleList(components)
         self.extractor, self.layout, self.rule, self.radius = extractor, layout, rule, radius
         self.register_buffer("thresholds", torch.tensor(thresholds or [-1.0] * len(classes), dtype=torch.float))
         self.trained_on = torch.zeros(0, dtype=torch.long) if trained_on is None else trained_on
-        self.compiled = False
+        self.compiled = self.exhaustive = False
+        self._prepared: tuple[list[Tensor], list[FilterBank], Screen | None] = [], [], None
         self.search_dtype: torch.dtype | None = torch.float32
 
     @property
@@ -118,7 +121,7 @@ class DPM(nn.Module):
     ) -> Iterator[Candidates]:
         """Each image's placements above its classes' (K,) `thresholds`, before NMS. `forward` has the arguments."""
         waiting: dict[int, Candidates] = {}
-        for indices, scored in self._search(images, _BENCHMARK_CELLS if benchmark else 0):
+        for indices, scored in self._search(images, True):
             for finished in [index for index in waiting if index < indices[0]]:  # this frees their pyramids
                 yield waiting.pop(finished)
             placed, boxes = self._candidates(scored, thresholds, limit, benchmark)
@@ -137,7 +140,7 @@ class DPM(nn.Module):
         scores = torch.full(shape, -torch.inf, device=self.device)
         boxes = torch.full((*shape, 4), torch.nan, device=self.device)
         parts = torch.full((*shape, self._most_parts, 4), torch.nan, device=self.device)
-        for indices, scored in self._search(images):
+        for indices, scored in self._search(images, False):
             with torch.no_grad():
                 best = scored.best()
             rows, exact = best.images.new_tensor(indices)[best.images], self.rescore(best)
@@ -155,10 +158,13 @@ class DPM(nn.Module):
 
     def pack(self, images: Sequence[ImageLevels]) -> Pyramid:
         """Pack pyramids with the padding that the filters need."""
-        sizes = [(*c.padding, *c.root.shape[:2], *c.parts.shape[1:3]) for c in self.components]
-        rows, columns, root_height, root_width, part_height, part_width = map(max, zip(*sizes, strict=True))
+        components = self.components
+        sizes = [(*c.padding, *c.parts.shape[1:3]) for c in components]
+        rows, columns, part_height, part_width = map(max, zip(*sizes, strict=True))
+        tile = tile_size(components)
+        spare = [tile[axis] - (0 if rows + columns else min(c.root.shape[axis] for c in components)) for axis in (0, 1)]
         return pack(
-            images, self.extractor.outside, (rows, columns), (root_height, root_width), (part_height, part_width)
+            images, self.extractor.outside, (rows, columns), tile, (part_height, part_width), (spare[0], spare[1])
         )
 
     def banks(self, labels: Collection[int] | None = None) -> list[FilterBank]:
@@ -171,6 +177,13 @@ class DPM(nn.Module):
     ) -> RootScores:
         """`score_roots` on this model's path, under its own rule unless another is given."""
         return score_roots(pyramid, bank, rule or self.rule, self._tuning, boxes)
+
+    def sweep(self, pyramid: Pyramid, screened: bool = True, rule: PlacementRule | None = None) -> Iterator[RootScores]:
+        """Every bank's scores under a rule, by default the model's: from its screen, if that is wanted and it has one."""
+        banks, screen = self._current()
+        if screen is not None and screened and rule in (None, self.rule):
+            return screen.search(pyramid, self._tuning)
+        return (self.search(pyramid, bank, rule) for bank in banks)
 
     def rescore(self, placements: Placements) -> Tensor:
         """Weights . features of each placement: its (N,) score in fp32, differentiable in both."""
@@ -189,42 +202,50 @@ class DPM(nn.Module):
     def _most_parts(self) -> int:
         return max(len(component.parts) for component in self.components)
 
-    def _search(self, images: Sequence[Tensor], cells: int = 0) -> Iterator[tuple[list[int], RootScores]]:
+    @torch.no_grad()
+    def _current(self) -> tuple[list[FilterBank], Screen | None]:
+        """The banks and their screen, which are made again whenever a weight or a setting has changed."""
+        components, screens = self.components, not self.exhaustive and self.rule == PlacementRule()
+        values = [own.flatten() for c in components for own in (*c.weights(), c.anchors, c.box_coefficients)]
+        settings = [(c.label, c.mirrored, *c.padding, c.first_octave, self.radius, screens) for c in components]
+        state = [torch.cat(values), torch.tensor(settings)]
+        known = self._prepared[0]
+        if not known or known[0].device != self.device or not all(map(torch.equal, state, known)):
+            most = _SCREENED_FILTERS if screens and self.device.type == "cpu" else MAX_FILTERS
+            banks = list(make_banks(components, self.extractor, self.radius, None, most))
+            self._prepared = state, banks, Screen.of(banks, self.extractor) if screens else None
+        return self._prepared[1:]
+
+    def _search(self, images: Sequence[Tensor], detecting: bool) -> Iterator[tuple[list[int], RootScores]]:
         """Small images share a pyramid and large ones take several, in none of which an image occurs twice."""
-        with torch.no_grad():
-            banks = self.banks()
-        cells = max(cells, self.batch_cells)
+        cells = max(_PIECE_CELLS if detecting else 0, self.batch_cells)
         pieces = ((i, piece) for i, image in enumerate(images) for piece in self.levels(image).split(cells))
         for indices, levels in in_batches(pieces, self.batch_cells):
-            pyramid = self.pack(levels)
-            for bank in banks:
-                yield indices, self.search(pyramid, bank)
+            for scored in self.sweep(self.pack(levels), detecting):
+                yield indices, scored
 
     @torch.no_grad()
     def _candidates(
         self, scored: RootScores, thresholds: Tensor, limit: int | None, benchmark: bool
     ) -> tuple[Placements, Tensor]:
         """The placements above their thresholds, and their predicted boxes."""
-        exact = self._tuning.dtype == torch.float32
-        scores, views = scored.by_class()
-        limits = thresholds[scored.bank.labels.view(scored.bank.classes, -1)[:, 0]]
-        above = scores > limits - (0 if exact else _BF16_MARGIN)
-        if limit is None:
-            windows, classes = above.nonzero().unbind(1)
-        else:
-            table, firsts = scored.by_image(scores.masked_fill(~above, -torch.inf))
-            top, rows = table.topk(min(limit, table.shape[1]), 1)
-            images, ranks, classes = (top > -torch.inf).nonzero().unbind(1)
-            windows = firsts[images] + rows[images, ranks, classes]
-        if benchmark:
-            groups = scored.pyramid.images[scored.levels[windows]] * scored.bank.classes + classes
-            kept = nms_by_group(
-                scored.clipped_roots(windows, views[windows, classes]), scores[windows, classes], groups
-            )
-            windows, classes = windows[kept], classes[kept]
-        placed = scored.place(windows, views[windows, classes])
-        if not exact:
+        bank, screened = scored.bank, isinstance(scored, ScreenedScores)
+        windows, views = scored.contenders(thresholds[bank.labels], limit)
+        if screened and limit is None and len(windows) > max(_MOST_SURVIVORS * scored.scores.numel(), 500):
+            return self._candidates(self.search(scored.pyramid, bank), thresholds, limit, benchmark)
+        placed = scored.place(windows, views)
+        if not screened and self._tuning.dtype != torch.float32:
             placed.scores.copy_(self.rescore(placed))
+        # Each window keeps a class's best view, the first on a tie.
+        order = placed.scores.argsort(descending=True, stable=True)
+        keys, slots = (windows * len(self.classes) + placed.labels)[order].unique(return_inverse=True)
+        firsts = torch.zeros_like(keys).scatter_reduce_(
+            0, slots, torch.arange(len(slots), device=slots.device), "amin", include_self=False
+        )
+        placed = placed[order[firsts]]
+        if benchmark:
+            groups = placed.images * len(self.classes) + placed.labels
+            placed = placed[nms_by_group(placed.windows(), placed.scores, groups, limit)]
 
         boxes = placed.predicted_boxes()
         good = (area(placed.windows()) > 0) & (area(boxes) > 0) & (placed.scores > thresholds[placed.labels])
@@ -235,7 +256,10 @@ class DPM(nn.Module):
         return F.pad(boxes, (0, 0, 0, self._most_parts - boxes.shape[1]), value=torch.nan)
 
     def _found(self, candidates: Candidates) -> Found:
-        columns = [(boxes, self.rescore(own), own.labels, self._part_boxes(own)) for own, boxes in candidates]
+        columns = [
+            (boxes, self.rescore(own) if torch.is_grad_enabled() else own.scores, own.labels, self._part_boxes(own))
+            for own, boxes in candidates
+        ]
         boxes, scores, labels, parts = map(torch.cat, zip(*columns, strict=True))
         scores, order = scores.sort(descending=True, stable=True)
         return {"boxes": boxes[order], "scores": scores, "labels": labels[order], "parts": parts[order]}

@@ -1,6 +1,6 @@
 """Placements: where a root and its parts lie, and the boxes and feature vectors that follow from that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -80,9 +80,8 @@ class Placements:
         """
         pyramid, bank = self.pyramid, self.bank
         twins = bank.twins[self.views]
-        root_corners = pyramid.roots.locate(self.levels, self.cells)
-        part_corners = pyramid.parts.locate(self.levels[:, None], self._part_cells())
-        part_cells = _window_cells(pyramid.parts, part_corners, bank.parts.shape[2:4], twins[:, None]).flatten(1)
+        parts = self.levels[:, None], self._part_cells(), bank.parts.shape[2:4], twins[:, None]
+        part_cells = _window_cells(pyramid.parts, *parts).flatten(1)
         displacements = self.displacements.clone()
         displacements[..., 1] *= 1 - 2 * twins[:, None].long()
         offsets = torch.eye(bank.offsets.shape[1], device=twins.device)[octave_offsets(pyramid, bank)[self.levels]]
@@ -93,7 +92,9 @@ class Placements:
         any_twins = bool(twins.any())
         for component in components.unique().tolist():
             rows = (components == component).nonzero()[:, 0]
-            root_cells = _window_cells(pyramid.roots, root_corners[rows], sizes[component], twins[rows])
+            root_cells = _window_cells(
+                pyramid.roots, self.levels[rows], self.cells[rows], sizes[component], twins[rows]
+            )
             cells = torch.cat([_read(pyramid.roots, root_cells), _read(pyramid.parts, part_cells[rows])], 1)
             if any_twins:
                 cells = torch.where(twins[rows, None, None], cells[..., bank.mirrored_channels], cells)
@@ -103,11 +104,12 @@ class Placements:
         return 2 * self.cells[:, None] + self.bank.anchors[self.views] - self.displacements
 
 
-def _window_cells(canvas: Canvas, corners: Tensor, size: torch.Size | list[int], backwards: Tensor) -> Tensor:
+def _window_cells(canvas: Canvas, levels: Tensor, corners: Tensor, size: Sequence[int], backwards: Tensor) -> Tensor:
     """The (..., h * w) flat indices of windows at (..., 2) corners, each row from the right where `backwards`."""
     ys, xs = (torch.arange(side, device=corners.device) for side in size)
-    xs = torch.where(backwards[..., None], xs.flip(0), xs) + corners[..., 1:]
-    return ((ys + corners[..., :1])[..., :, None] * canvas.features.shape[1] + xs[..., None, :]).flatten(-2)
+    ys = canvas.lines(0, levels[..., None], ys + corners[..., :1], 1)
+    xs = canvas.lines(1, levels[..., None], torch.where(backwards[..., None], xs.flip(0), xs) + corners[..., 1:], 1)
+    return (ys[..., :, None] * canvas.features.shape[1] + xs[..., None, :]).flatten(-2)
 
 
 def _read(canvas: Canvas, cells: Tensor) -> Tensor:

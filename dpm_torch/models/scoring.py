@@ -1,21 +1,22 @@
 """The scorer: pyramid -> filter responses -> distance transforms -> a score for each allowed root placement."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpm_torch.features.pyramid import Canvas, Pyramid, shelve
+from dpm_torch.features.pyramid import Canvas, Pyramid, even, shelve
 from dpm_torch.models.bank import FilterBank
-from dpm_torch.models.placements import Placements, cell_boxes, octave_offsets
+from dpm_torch.models.lattice import Lattice
+from dpm_torch.models.placements import Placements, cell_boxes
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.ops.boxes import clip_boxes
 from dpm_torch.ops.deformation import best_displacements, distance_transform
 from dpm_torch.ops.tuning import Tuning
 
+_BF16_MARGIN = 0.03  # bf16 moves a filter's response by up to 0.002, and a score sums about nine
 _MOST_STRIPS = 12  # with more, the calls cost more than the skipped rows
 
 
@@ -28,6 +29,7 @@ class RootScores:
     levels: Tensor  # (N,)
     cells: Tensor  # (N, 2)
     scores: Tensor  # (N, V), -inf where a view is not allowed
+    margins: Tensor  # (V,): how far a view's true scores may lie above these
     part_responses: Tensor  # (V * P, H, W)
     part_corners: Tensor  # (L, 2): where each level's top-left cell lies on those
 
@@ -45,6 +47,26 @@ class RootScores:
         table = scores.new_full((len(counts), max(int(counts.max()), 1), *scores.shape[1:]), -torch.inf)
         table[images, torch.arange(len(images), device=images.device) - firsts[images]] = scores
         return table, firsts
+
+    def contenders(self, thresholds: Tensor, limit: int | None) -> tuple[Tensor, Tensor]:
+        """The (n,) windows and views that may score above the (V,) thresholds, and be a class's best view there.
+
+        With a `limit`, only about that many of a class's best windows in each image count.
+        """
+        per_class = len(self.bank.labels) // self.bank.classes
+        if limit is None:
+            windows, views = (self.scores > thresholds - self.margins).nonzero().unbind(1)
+            rivals = self.scores.unflatten(1, (-1, per_class))[windows, views // per_class].amax(1)
+        else:
+            table, firsts = self.by_image(F.max_pool1d(self.scores[None], per_class)[0])
+            top, rows = table.mT.contiguous().topk(min(limit, table.shape[1]), 2)
+            images, classes, ranks = (top > -torch.inf).nonzero().unbind(1)
+            views = (classes[:, None] * per_class + torch.arange(per_class, device=classes.device)).flatten()
+            chosen = firsts[images] + rows[images, classes, ranks], top[images, classes, ranks]
+            windows, rivals = (own.repeat_interleave(per_class) for own in chosen)
+        scores, margins = self.scores[windows, views], self.margins[views]
+        kept = (scores > thresholds[views] - margins) & (scores >= rivals - margins / 2)
+        return windows[kept], views[kept]
 
     def best(self) -> Placements:
         """The best placement of each class in each image that allows one."""
@@ -78,46 +100,30 @@ def score_roots(
 
     `boxes` (B, 4) are for a rule that needs a box in each image. The scores are differentiable.
     """
-    levels, cells, allowed = _allowed_windows(pyramid, bank, rule, boxes)
-    views, count = bank.parts.shape[:2]
-    responses, corners = bank.parts.new_zeros(views * count, 1, 1), pyramid.parts.corners
-
-    spare = (bank.root_sizes.amax(0) - bank.root_sizes.amin(0)).tolist()
-    y, x = pyramid.roots.locate(levels, cells).unbind(1)
-    scores = _correlate(pyramid.roots, bank.roots, tuning, spare)[y, x].float()  # (N, V)
-    scores = scores + bank.offsets.T[octave_offsets(pyramid, bank)][levels]
-
-    if count and len(levels):
+    lattice = Lattice.of(pyramid, bank, rule, boxes)
+    scores = lattice.root_scores(_correlate(pyramid.roots, bank.tiles.flatten(0, 1), tuning), tuning)
+    responses, corners = bank.parts.new_zeros(bank.anchors[..., 0].numel(), 1, 1), pyramid.parts.corners
+    if len(responses) and len(scores):
         responses, corners = _spread(_correlate(pyramid.parts, bank.parts.flatten(0, 1), tuning), pyramid.parts, bank)
-        # Roots read every second part cell, starting from an even one or an odd one as the part's anchor says.
-        anchors, deformations = bank.anchors.flatten(0, 1), bank.deformations.flatten(0, 1)
-        moved = distance_transform(
-            responses[None], deformations, bank.radius, stride=2, phases=anchors % 2, compiled=tuning.compiled
-        )
-        moved = moved[0].permute(1, 2, 0)  # (H / 2, W / 2, V * P)
-        steps = cells.new_tensor([moved.shape[1] * moved.shape[2], moved.shape[2]])
-        starts = ((corners[levels] // 2 + cells) * steps).sum(1)
-        shifts = (anchors // 2 * steps).sum(1) + torch.arange(len(anchors), device=anchors.device)
-        reads = (starts[:, None] + shifts).clamp_(0, moved.numel() - 1)  # only views that are not allowed stray
-        scores = scores + moved.flatten().take(reads).view(-1, views, count).sum(2)
-    return RootScores(pyramid, bank, levels, cells, scores.masked_fill(~allowed, -torch.inf), responses, corners)
+        scores = scores + lattice.part_scores(responses, corners, tuning)
+    margins = scores.new_full(bank.labels.shape, 0 if tuning.dtype == torch.float32 else _BF16_MARGIN)
+    return RootScores(pyramid, bank, lattice.levels, lattice.cells, scores, margins, responses, corners)
 
 
-def _correlate(canvas: Canvas, filters: Tensor, tuning: Tuning, spare: Sequence[int] = (0, 0)) -> Tensor:
+def _correlate(canvas: Canvas, filters: Tensor, tuning: Tuning) -> Tensor:
     """The (H, W, F) responses of (F, h, w, C) filters, indexed by their top-left cell.
 
-    Up to `spare` of a filter's last rows and columns are zeros, which may hang over the canvas. Without a margin no
-    filter lies across two shelves, so each shelf is a strip of its own, and the rows between are left unset.
+    Without a margin no filter lies across two shelves, so each shelf is a strip of its own, and the rows between are
+    left unset.
     """
-    features = F.pad(canvas.features, (0, 0, 0, spare[1], 0, spare[0])) if any(spare) else canvas.features
-    features, kernels = (tensor.permute(0, 3, 1, 2).to(tuning.dtype) for tensor in (features[None], filters))
-    if canvas.margin[0] or len(canvas.shelves) > _MOST_STRIPS:
+    features, kernels = (tensor.permute(0, 3, 1, 2).to(tuning.dtype) for tensor in (canvas.features[None], filters))
+    if any(canvas.margin) or len(canvas.shelves) > _MOST_STRIPS:
         return F.conv2d(features, kernels)[0].permute(1, 2, 0)
-    height, width = filters.shape[1:3]
+    (height, width), spare = filters.shape[1:3], canvas.overhang[0]
     responses = features.new_empty(features.shape[2] - height + 1, features.shape[3] - width + 1, len(filters))
-    for top, bottom in itertools.pairwise([*canvas.shelves, len(canvas.features)]):
-        if (rows := bottom + spare[0] - top - height + 1) > 0:
-            responses[top : top + rows] = F.conv2d(features[:, :, top : bottom + spare[0]], kernels)[0].permute(1, 2, 0)
+    for top, bottom in itertools.pairwise([*canvas.shelves, len(canvas.features) - spare]):
+        if (rows := bottom + spare - top - height + 1) > 0:
+            responses[top : top + rows] = F.conv2d(features[:, :, top : bottom + spare], kernels)[0].permute(1, 2, 0)
     return responses
 
 
@@ -126,13 +132,11 @@ def _spread(responses: Tensor, canvas: Canvas, bank: FilterBank) -> tuple[Tensor
 
     Returns them as channels-last (F, H', W'), with the (L, 2) corners of the levels there, which are even.
     """
-    (top, left), (height, width) = bank.padding, bank.parts.shape[2:4]
+    (top, left), (height, width) = map(max, zip(*bank.host_paddings, strict=True)), bank.parts.shape[2:4]
     spans = [(h + top - height + 1, w + left - width + 1) for _, _, h, w in canvas.slots]  # up to the last position
-    tiles = [
-        (_even(_even(top) + max(h, 0) + bank.radius), _even(_even(left) + max(w, 0) + bank.radius)) for h, w in spans
-    ]
+    tiles = [(even(even(top) + max(h, 0) + bank.radius), even(even(left) + max(w, 0) + bank.radius)) for h, w in spans]
     size, tile_corners = shelve(tiles)
-    corners = [(y + _even(top), x + _even(left)) for y, x in tile_corners]
+    corners = [(y + even(top), x + even(left)) for y, x in tile_corners]
 
     index = torch.arange(responses.shape[0] * responses.shape[1], device=responses.device).view(responses.shape[:2])
     blank = canvas.blank[0] * responses.shape[1] + canvas.blank[1]
@@ -146,44 +150,18 @@ def _spread(responses: Tensor, canvas: Canvas, bank: FilterBank) -> tuple[Tensor
             h, w = min(h, rows), min(w, columns)
             sources[y - up : y + h, x - back : x + w] = index[v - up : v + h, u - back : u + w]
     spread = responses.index_select(0, sources.flatten()).unflatten(0, size)
+    if len(bank.host_paddings) > 1:  # some views end sooner
+        beyond = index.new_zeros(*size, 2)
+        for (y, x), (rows, columns) in zip(corners, spans, strict=True):
+            ys, xs = (
+                torch.arange(-reach, max(end, -reach), device=index.device)
+                for reach, end in ((top, rows), (left, columns))
+            )
+            own = beyond[y - top :, x - left :][: len(ys), : len(xs)]
+            own[..., 0], own[..., 1] = (
+                (-ys).maximum(ys + 1 + top - rows)[:, None],
+                (-xs).maximum(xs + 1 + left - columns),
+            )
+        outside = (beyond[..., :1] > bank.paddings[:, 0]) | (beyond[..., 1:] > bank.paddings[:, 1])
+        spread.unflatten(2, bank.parts.shape[:2]).masked_fill_(outside[..., None], -torch.inf)
     return spread.permute(2, 0, 1), canvas.corners.new_tensor(corners)
-
-
-def _even(value: int) -> int:
-    return value + value % 2
-
-
-def _allowed_windows(
-    pyramid: Pyramid, bank: FilterBank, rule: PlacementRule, boxes: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The (N,) levels and (N, 2) cells where some view may sit, image by image, and the (N, V) views that may."""
-    # The root, and every part at its anchor, must lie within the padded level.
-    padding = bank.anchors.new_tensor(bank.padding)
-    first = -padding.expand(len(bank.labels), 2)  # (V, 2)
-    last = pyramid.roots.shapes[:, None] + padding - bank.root_sizes  # (L, V, 2)
-    if bank.parts.shape[1]:
-        reach = bank.anchors.amax(1) + padding.new_tensor(bank.parts.shape[2:4])
-        first = torch.maximum(first, -((padding + bank.anchors.amin(1)) // 2))
-        last = torch.minimum(last, (pyramid.parts.shapes[:, None] + padding - reach) // 2)
-
-    origin = first.amin(0)
-    extents = (last.amax(1) - origin + 1).clamp(min=0)  # (L, 2)
-    counts = extents.prod(1) * (pyramid.octaves >= bank.first_octave)
-    levels = torch.repeat_interleave(counts)
-    serial = torch.arange(len(levels), device=levels.device) - (counts.cumsum(0) - counts)[levels]
-    widths = extents[levels, 1]
-    y, x = serial // widths + origin[0], serial % widths + origin[1]
-    last = last.index_select(0, levels)
-    allowed = (y[:, None] >= first[:, 0]) & (y[:, None] <= last[..., 0])
-    allowed &= (x[:, None] >= first[:, 1]) & (x[:, None] <= last[..., 1])
-    cells = torch.stack([y, x], 1)
-    if rule == PlacementRule():
-        return levels, cells, allowed
-
-    sizes, size_of_view = bank.root_sizes.unique(dim=0, return_inverse=True)
-    images, strides = pyramid.images[levels, None], pyramid.strides[levels, None]
-    windows = cell_boxes(cells[:, None], sizes, strides)
-    verdicts = rule.allows(windows, strides, pyramid.image_sizes[images], None if boxes is None else boxes[images])
-    allowed &= verdicts[:, size_of_view]
-    used = allowed.any(1)
-    return levels[used], cells[used], allowed[used]

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from dpm_torch.ops.tuning import Kernel
 
 
-def _axis_costs(deformations: Tensor, displacements: Tensor) -> Tensor:
+def axis_costs(deformations: Tensor, displacements: Tensor) -> Tensor:
     """(..., 4) weights and (..., 2, T) displacements along (y, x) -> their (..., 2, T) costs."""
     weights = deformations.unflatten(-1, (2, 2)).flip(-2)
     return (weights[..., :1] * displacements + weights[..., 1:]) * displacements
@@ -64,7 +64,7 @@ def distance_transform(
     displacements = radius - torch.arange(2 * radius + stride, device=responses.device)
     if phases is not None:
         displacements = displacements + phases[..., None]
-    costs = _axis_costs(deformations.float(), displacements).masked_fill(displacements.abs() > radius, torch.inf)
+    costs = axis_costs(deformations.float(), displacements).masked_fill(displacements.abs() > radius, torch.inf)
     costs = costs.permute(1, 2, 0).contiguous()
     return _max_plus[compiled](responses.permute(0, 2, 3, 1), costs, radius, stride).permute(0, 3, 1, 2)
 
@@ -82,7 +82,7 @@ def best_displacements(
     positions = anchors[..., None] + moves  # (..., 2, T)
     ys, xs = positions[..., 0, :].clamp(0, height - 1), positions[..., 1, :].clamp(0, width - 1)
     off_map = torch.stack([ys, xs], -2) != positions
-    costs = _axis_costs(deformations[maps], -moves).masked_fill(off_map, torch.inf)
+    costs = axis_costs(deformations[maps], -moves).masked_fill(off_map, torch.inf)
     window = responses[maps[..., None, None], ys[..., :, None], xs[..., None, :]]
     best = (window - costs[..., 0, :, None] - costs[..., 1, None, :]).flatten(-2).argmax(-1)
     return radius - torch.stack([best // len(moves), best % len(moves)], -1)

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_OPTIONS: dict[str, Any] = {"assert_indirect_indexing": False}  # the callers clamp their indices
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,11 @@ class Kernel(Generic[P, R]):
 
         # With duck shapes, sizes that happen to be equal in the first call would be tied together.
         no_ducks = shapes.patch(use_duck_shape=False)  # type: ignore[attr-defined]
-        return no_ducks(torch.compile(self.eager, dynamic=True, fullgraph=True))
+        return no_ducks(torch.compile(self.eager, dynamic=True, fullgraph=True, options=_OPTIONS))
 
     def _run_compiled(self, *args: Any, **kwargs: Any) -> R:
+        if any(isinstance(own, Tensor) and 0 in own.shape for own in args):  # the compiler would treat it as a new case
+            return self.eager(*args, **kwargs)
         try:
             return self._compiled(*args, **kwargs)
         except torch._dynamo.exc.BackendCompilerFailed as error:

@@ -82,8 +82,7 @@ class LatentSVM(lightning.LightningModule):
         pyramid, negatives = self.model.pack(levels), self.problem.negatives[images].to(self.model.device)
         thresholds = [self._threshold(component) for component in range(len(self.labels))]
         wanted = pyramid.images.new_tensor(images), negatives, pyramid.strides.new_tensor(thresholds)
-        for bank in self.banks:
-            scored = self.model.search(pyramid, bank, self.problem.negative_rule)
+        for scored in self.model.sweep(pyramid, rule=self.problem.negative_rule):
             for place, image in enumerate(images):
                 if image in self.problem.objects:
                     avoid_objects(scored, place, *(t.to(self.model.device) for t in self.problem.objects[image]))
@@ -126,7 +125,6 @@ class LatentSVM(lightning.LightningModule):
     @torch.no_grad()
     def _solve(self, caches: Sequence[ClassExamples]) -> None:
         optimise(caches, self.settings.tolerance)
-        self.banks = self.model.banks()
 
 
 class RoundCallback(Callback):

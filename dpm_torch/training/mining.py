@@ -51,7 +51,7 @@ def place_positives(model: DPM, problem: Problem, label: int) -> Iterator[tuple[
     pyramids = ((number, problem.levels(problem.positives[number].image)) for number in numbers)
     for batch, levels in in_batches(pyramids, 4 * model.batch_cells):  # one class's responses are small
         positives = [problem.positives[number] for number in batch]
-        boxes = bank.roots.new_tensor([p.box for p in positives]) if problem.positive_rule.min_box_overlap else None
+        boxes = bank.tiles.new_tensor([p.box for p in positives]) if problem.positive_rule.min_box_overlap else None
         scored = model.search(model.pack(levels), bank, problem.positive_rule, boxes)
         given = bank.components.new_tensor([[-1 if v is None else v for v in (p.component, p.twin)] for p in positives])
         given = given[scored.pyramid.images[scored.levels], None]  # (N, 1, 2)
@@ -95,7 +95,7 @@ def hard_negatives(
     bank = scored.bank
     table, firsts = scored.by_image(scored.scores)  # (B, n, V)
     scores, rows = table.topk(min(per_image, table.shape[1]), dim=1)
-    hard = (scores > thresholds[bank.components]) & negatives[:, None, bank.labels]
+    hard = (scores + scored.margins / 2 > thresholds[bank.components]) & negatives[:, None, bank.labels]
     batch, _, views = hard.nonzero().unbind(1)
     placed = scored.place(firsts[batch] + rows[hard], views)
     windows = _windows(placed, images[batch])
