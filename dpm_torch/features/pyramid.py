@@ -93,14 +93,22 @@ class Pyramid:
 
 
 def pack(
-    images: Sequence[ImageLevels], outside: Tensor, padding: Size, root_size: Size, part_size: Size, overhang: Size
+    images: Sequence[ImageLevels],
+    outside: Tensor,
+    padding: Size,
+    root_size: Size,
+    part_size: Size,
+    overhang: Size,
+    radius: int,
 ) -> Pyramid:
     """Lay out levels on `outside`'s device, for filters up to the given sizes that reach `padding` cells into it."""
     levels = [level for image in images for level in image.levels]
     device = outside.device
     return Pyramid(
         roots=_paint([level.roots for level in levels], outside, padding, root_size, overhang),
-        parts=_paint([level.parts for level in levels], outside, padding, part_size, (2 * any(padding),) * 2),
+        parts=_paint(
+            [level.parts for level in levels], outside, padding, part_size, (even(radius + 2) * any(padding),) * 2
+        ),
         images=torch.tensor([i for i, image in enumerate(images) for _ in image.levels], device=device),
         ranks=torch.tensor([rank for image in images for rank in range(len(image.levels))], device=device),
         strides=torch.tensor([level.stride for level in levels], dtype=torch.float, device=device),
@@ -119,12 +127,15 @@ def _paint(maps: Sequence[Tensor], outside: Tensor, padding: Size, size: Size, o
     # A tile has its margin in front. The one behind is the next tile's, or the canvas's own.
     tiles = [*((top + m.shape[0], left + m.shape[1]) for m in maps), (size[0], size[1] + 1)]
     (height, width), [*corners, blank] = shelve([(even(h), even(w)) for h, w in tiles] if top + left else tiles)
-    features = outside.expand(height + top + overhang[0], width + left + overhang[1], -1).clone()
-    slots = [(y + top, x + left, m.shape[0], m.shape[1]) for (y, x), m in zip(corners, maps, strict=True)]
+    up, back = map(even, overhang) if top + left else (0, 0)  # parts move beyond the first tiles too
+    features = outside.expand(up + height + top + overhang[0], back + width + left + overhang[1], -1).clone()
+    slots = [(up + y + top, back + x + left, m.shape[0], m.shape[1]) for (y, x), m in zip(corners, maps, strict=True)]
     for (y, x, h, w), m in zip(slots, maps, strict=True):
         features[y : y + h, x : x + w] = m
     table, shelves = torch.tensor(slots, device=outside.device), sorted({y for y, _ in [*corners, blank]})
-    return Canvas(features, table[:, :2], table[:, 2:], slots, (top, left), overhang, blank, shelves)
+    return Canvas(
+        features, table[:, :2], table[:, 2:], slots, (top, left), overhang, (up + blank[0], back + blank[1]), shelves
+    )
 
 
 def shelve(tiles: Sequence[Size]) -> tuple[Size, list[Size]]:

@@ -164,7 +164,13 @@ class DPM(nn.Module):
         tile = tile_size(components)
         spare = [tile[axis] - (0 if rows + columns else min(c.root.shape[axis] for c in components)) for axis in (0, 1)]
         return pack(
-            images, self.extractor.outside, (rows, columns), tile, (part_height, part_width), (spare[0], spare[1])
+            images,
+            self.extractor.outside,
+            (rows, columns),
+            tile,
+            (part_height, part_width),
+            (spare[0], spare[1]),
+            self.radius,
         )
 
     def banks(self, labels: Collection[int] | None = None) -> list[FilterBank]:

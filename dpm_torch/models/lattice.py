@@ -14,8 +14,10 @@ from dpm_torch.features.pyramid import Canvas, Pyramid
 from dpm_torch.models.bank import FilterBank
 from dpm_torch.models.placements import cell_boxes, octave_offsets
 from dpm_torch.models.rules import PlacementRule
-from dpm_torch.ops.deformation import distance_transform
+from dpm_torch.ops.deformation import inner_distance_transform
 from dpm_torch.ops.tuning import Kernel, Tuning
+
+_READS_AT_ONCE = 1_000_000
 
 
 class _Lines(NamedTuple):
@@ -27,10 +29,10 @@ class _Lines(NamedTuple):
 
 
 @Kernel
-def _read_sums(values: Tensor, down: Tensor, across: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """(N, V): the sum over n of flat `values` at `down[rows] + across[columns]`, which are (lines, n, V) int32."""
-    reads = down.index_select(0, rows) + across.index_select(0, columns)
-    return values.index_select(0, reads.flatten()).view_as(reads).sum(1, dtype=torch.float)
+def _read(values: Tensor, down: Tensor, across: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """(N, n): flat `values` at `down[rows] + across[columns]`, from (lines, n) tables."""
+    reads = down.index_select(0, rows).add_(across.index_select(0, columns))
+    return values.index_select(0, reads.flatten()).view_as(reads).float()
 
 
 @dataclass(frozen=True)
@@ -100,22 +102,23 @@ class Lattice:
     def part_scores(self, responses: Tensor, corners: Tensor, tuning: Tuning, held: Canvas | None = None) -> Tensor:
         """(N, V): the parts at their best positions, from (V * P, H, W) responses with levels at (L, 2) even corners.
 
-        If those lie on a canvas, anchors further out than its margin are `held` within it.
+        Every level must have the radius around it. If they lie on a canvas,
+        anchors further out than its margin are `held` within it.
         """
         bank, anchors = self.bank, self.bank.anchors.transpose(0, 1)
         # Roots read every second part cell, starting from an even one or an odd one as the part's anchor says.
         phases, deformations = bank.anchors.flatten(0, 1) % 2, bank.deformations.flatten(0, 1)
-        moved = distance_transform(
-            responses[None], deformations, bank.radius, stride=2, phases=phases, compiled=tuning.compiled
-        )
+        skipped = bank.radius % 2  # so that the first anchor is even
+        maps = responses.permute(1, 2, 0)[None, skipped:, skipped:]
+        moved = inner_distance_transform(maps, deformations, bank.radius, 2, phases, tuning.compiled)
         lines = []
         for axis, own in enumerate(self.lines):
             halves = own.positions[:, None, None] + anchors[..., axis] // 2
             if held is not None:
                 ends = (held.shapes[own.levels, axis, None, None] + 1 - anchors[..., axis] % 2) // 2
                 halves = halves.clamp(min=-held.margin[axis] // 2).minimum(ends)
-            lines.append(halves + corners[own.levels, axis, None, None] // 2)
-        return self._sums(moved[0].permute(1, 2, 0), lines, tuning)
+            lines.append(halves + corners[own.levels, axis, None, None] // 2 - (bank.radius + skipped) // 2)
+        return self._sums(moved[0], lines, tuning)
 
     def _sums(self, maps: Tensor, lines: list[Tensor], tuning: Tuning) -> Tensor:
         """Add up each view's n of the (H, W, V * n) maps, at (lines, n, V) rows and columns."""
@@ -123,5 +126,10 @@ class Lattice:
         kind = torch.int32 if maps.numel() < 2**31 else torch.int64
         down = lines[0].clamp(0, height - 1) * (width * count)  # only views that are not allowed stray
         across = lines[1].clamp(0, width - 1) * count + torch.arange(count, device=maps.device).view(views, -1).T
-        tables = (own.to(kind).contiguous() for own in (down, across))
-        return _read_sums[tuning.compiled](maps.reshape(-1), *tables, *(own.of_windows for own in self.lines))
+        tables = (own.to(kind).flatten(1).contiguous() for own in (down, across))
+        values, (down, across) = maps.reshape(-1), tables
+        # A few windows at a time, so that what was read is still in a CPU's cache when it is added up.
+        step = _READS_AT_ONCE // count if maps.is_cpu else len(self.levels)
+        pieces = zip(*(own.of_windows.split(max(step, 1)) for own in self.lines), strict=True)
+        reads = (_read[tuning.compiled](values, down, across, *own).unflatten(1, (-1, views)) for own in pieces)
+        return torch.cat([own.sum(1) for own in reads])

@@ -135,8 +135,10 @@ def _spread(responses: Tensor, canvas: Canvas, bank: FilterBank) -> tuple[Tensor
     (top, left), (height, width) = map(max, zip(*bank.host_paddings, strict=True)), bank.parts.shape[2:4]
     spans = [(h + top - height + 1, w + left - width + 1) for _, _, h, w in canvas.slots]  # up to the last position
     tiles = [(even(even(top) + max(h, 0) + bank.radius), even(even(left) + max(w, 0) + bank.radius)) for h, w in spans]
-    size, tile_corners = shelve(tiles)
-    corners = [(y + even(top), x + even(left)) for y, x in tile_corners]
+    (rows, columns), tile_corners = shelve(tiles)
+    border = even(bank.radius)
+    size = rows + 2 * border + 2, columns + 2 * border + 2
+    corners = [(y + even(top) + border, x + even(left) + border) for y, x in tile_corners]
 
     index = torch.arange(responses.shape[0] * responses.shape[1], device=responses.device).view(responses.shape[:2])
     blank = canvas.blank[0] * responses.shape[1] + canvas.blank[1]

@@ -28,10 +28,10 @@ from dpm_torch.ops.tuning import Kernel, Tuning
 BLOCK = 3
 
 _DIRECTIONS = 32, 48, 64, 80, 96, 128  # the fewest are taken that keep the loss within the next bound
-_MAX_LOSS = 0.055  # of the spread of the filters' responses
+_MAX_LOSS = 0.066  # of the spread of the filters' responses
 # These two count in standard deviations of what a view's score loses. Objects lose far more than the background does.
-_MARGIN = 7.5  # between a window's approximate score and the threshold
-_TIE = 2.5  # between a part's best position and the others that are scored exactly too
+_MARGIN = 7.0  # between a window's approximate score and the threshold
+_TIE = 2.0  # between a part's best position and the others that are scored exactly too
 _RIDGE = 1e-5
 _PLACED_AT_ONCE = 256
 

@@ -57,26 +57,39 @@ def nms(boxes: Tensor, scores: Tensor, max_overlap: float = 0.5) -> Tensor:
     >>> nms(torch.tensor([[0.0, 0, 10, 10], [2, 2, 5, 5], [5, 0, 15, 10]]), torch.tensor([3.0, 2, 1]))
     tensor([0, 2])
     """
-    limits = area(boxes) * (max_overlap + 1e-4)  # so that rounding does not decide exact ties
-    waiting = scores.argsort(descending=True, stable=True)
-    kept = [waiting[:0]]
-    while len(waiting):
-        block, waiting = waiting[:_NMS_BLOCK], waiting[_NMS_BLOCK:]
-        covers = (intersection(boxes[block, None], boxes[block]) > limits[block]).triu(1)
-        # Each pass settles at least one more box, and the only fixed point is the greedy answer.
-        alive = torch.ones_like(block, dtype=torch.bool)
-        while not torch.equal(alive, survivors := ~covers[alive].any(0)):
-            alive = survivors
-        kept.append(block[alive])
-        waiting = waiting[~(intersection(boxes[kept[-1], None], boxes[waiting]) > limits[waiting]).any(0)]
-    return torch.cat(kept)
+    order = scores.argsort(descending=True, stable=True)
+    return _greedy(boxes, order, torch.zeros_like(order), max_overlap)
 
 
 def nms_by_group(boxes: Tensor, scores: Tensor, groups: Tensor, limit: int | None = None) -> Tensor:
     """Which of (N, 4) boxes `nms` keeps, among the `limit` best of each of the (N,) `groups`, as an (N,) mask."""
-    kept = torch.zeros_like(groups, dtype=torch.bool)
-    for group in groups.unique().tolist():
-        rows = (groups == group).nonzero()[:, 0]
-        rows = rows[scores[rows].argsort(descending=True, stable=True)[:limit]]
-        kept[rows[nms(boxes[rows], scores[rows])]] = True
-    return kept
+    order = scores.argsort(descending=True, stable=True)
+    ordered, places = groups[order].sort(stable=True)
+    order = order[places]
+    if limit is not None:
+        order = order[torch.arange(len(order), device=order.device) - torch.searchsorted(ordered, ordered) < limit]
+    return torch.zeros_like(groups, dtype=torch.bool).index_fill_(0, _greedy(boxes, order, groups, 0.5), True)
+
+
+def _greedy(boxes: Tensor, waiting: Tensor, groups: Tensor, max_overlap: float) -> Tensor:
+    """`waiting` has each group's boxes in a row, best first. Small groups share a block."""
+    limits = area(boxes) * (max_overlap + 1e-4)  # so that rounding does not decide exact ties
+    kept = [waiting[:0]]
+
+    def covers(better: Tensor, worse: Tensor) -> Tensor:
+        return (intersection(boxes[better, None], boxes[worse]) > limits[worse]) & (
+            groups[better, None] == groups[worse]
+        )
+
+    while len(waiting):
+        block, waiting = waiting[:_NMS_BLOCK], waiting[_NMS_BLOCK:]
+        covered = covers(block, block).triu(1).float()
+        # Each pass settles at least one more box, and the only fixed point is the greedy answer.
+        alive = covered.new_ones(len(block))
+        while not torch.equal(alive, survivors := (alive @ covered == 0).float()):
+            alive = survivors
+        kept.append(block[alive > 0])
+        if len(waiting):
+            same = int((groups[waiting] == groups[block[-1]]).sum())
+            waiting = torch.cat([waiting[:same][~covers(kept[-1], waiting[:same]).any(0)], waiting[same:]])
+    return torch.cat(kept)

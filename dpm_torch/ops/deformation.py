@@ -20,17 +20,28 @@ def axis_costs(deformations: Tensor, displacements: Tensor) -> Tensor:
 
 
 @Kernel
-def _max_plus(responses: Tensor, costs: Tensor, radius: int, stride: int) -> Tensor:
-    """Two unrolled 1-D passes over (B, H, W, F) responses, with (2, taps, F) costs."""
-    taps = 2 * radius + stride
-    rows, columns = (responses.shape[1] + stride - 1) // stride, (responses.shape[2] + stride - 1) // stride
-    margin = (radius, radius + 2 * stride)
-    maps = F.pad(responses.float(), (0, 0, 0, 0, *margin), value=-torch.inf)
-    maps = functools.reduce(torch.maximum, (maps[:, t : t + rows * stride : stride] - costs[0, t] for t in range(taps)))
-    maps = F.pad(maps, (0, 0, *margin), value=-torch.inf)
-    return functools.reduce(
-        torch.maximum, (maps[:, :, t : t + columns * stride : stride] - costs[1, t] for t in range(taps))
-    )
+def _max_plus(maps: Tensor, costs: Tensor, taps: int, stride: int) -> Tensor:
+    """Two unrolled 1-D passes over (B, H, W, F) responses, with (2, taps, F) costs. No tap leaves the maps."""
+    rows, columns = ((side - taps) // stride * stride + 1 for side in maps.shape[1:3])
+    down = (maps[:, t : t + rows : stride] - costs[0, t] for t in range(taps))
+    maps = functools.reduce(torch.maximum, down).to(costs.dtype)
+    return functools.reduce(torch.maximum, (maps[:, :, t : t + columns : stride] - costs[1, t] for t in range(taps)))
+
+
+def inner_distance_transform(
+    responses: Tensor, deformations: Tensor, radius: int, stride: int, phases: Tensor | None, compiled: bool
+) -> Tensor:
+    """`distance_transform` of (B, H, W, F) responses, in their own type, at anchors from `radius` cells within them.
+
+    Padding would make the compiled loops three times as slow, and the scorer's maps have their own.
+    """
+    # All maps read the same taps; a map's phase only shifts its costs along them.
+    displacements = radius - torch.arange(2 * radius + stride, device=responses.device)
+    if phases is not None:
+        displacements = displacements + phases[..., None]
+    costs = axis_costs(deformations.float(), displacements).masked_fill(displacements.abs() > radius, torch.inf)
+    costs = costs.permute(1, 2, 0).contiguous().to(responses.dtype)
+    return _max_plus[compiled](responses, costs, 2 * radius + stride, stride)
 
 
 def distance_transform(
@@ -60,13 +71,9 @@ def distance_transform(
         )
     if radius < 0 or stride < 1:
         raise ValueError(f"radius must be at least 0 and stride at least 1, not {radius} and {stride}")
-    # All maps read the same taps; a map's phase only shifts its costs along them.
-    displacements = radius - torch.arange(2 * radius + stride, device=responses.device)
-    if phases is not None:
-        displacements = displacements + phases[..., None]
-    costs = axis_costs(deformations.float(), displacements).masked_fill(displacements.abs() > radius, torch.inf)
-    costs = costs.permute(1, 2, 0).contiguous()
-    return _max_plus[compiled](responses.permute(0, 2, 3, 1), costs, radius, stride).permute(0, 3, 1, 2)
+    margins = (0, 0, *(radius, radius + stride - 1) * 2)
+    padded = F.pad(responses.permute(0, 2, 3, 1).float(), margins, value=-torch.inf)
+    return inner_distance_transform(padded, deformations, radius, stride, phases, compiled).permute(0, 3, 1, 2)
 
 
 def best_displacements(

@@ -134,7 +134,7 @@ def _by_label(dpm: DPM, views: dict[str, tuple[str, bool | None]]) -> DPM:
         [bank] = dpm.banks([source])
         for view in (bank.twins == bool(twin)).nonzero()[:, 0].tolist():
             own = dpm.components[int(bank.components[view])]
-            root = bank.roots[view, : own.root.shape[0], : own.root.shape[1]]
+            root = dpm.extractor.mirror(own.root) if bank.twins[view] else own.root
             star = bank.parts[view], bank.deformations[view], bank.offsets[view], bank.anchors[view]
             settings: dict[str, Any] = own.settings() | {"label": label, "mirrored": own.mirrored and twin is None}
             boxes = own.box_coefficients if twin is None else bank.box_coefficients[view, None]

@@ -27,7 +27,7 @@ from dpm_torch.training.multiple_instance import Bags, KernelSettings, MultipleI
 from dpm_torch.viz.masks import draw_prototypes
 
 _PRIOR_BOXES, _PRIOR_ROUNDS = 300, 3  # of a class
-_SEARCHED = 200  # windows of a class in a training photo, before NMS
+_SEARCHED = 100  # windows of a class in a training photo, before NMS
 _POSITIVE_OVERLAP, _NEGATIVE_OVERLAP = 0.6, 0.4  # IoU with a box of the class
 _NEGATIVES_IN_A_PHOTO = 8
 

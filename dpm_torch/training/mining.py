@@ -98,8 +98,9 @@ def hard_negatives(
     hard = (scores + scored.margins / 2 > thresholds[bank.components]) & negatives[:, None, bank.labels]
     batch, _, views = hard.nonzero().unbind(1)
     placed = scored.place(firsts[batch] + rows[hard], views)
-    windows = _windows(placed, images[batch])
-    return _vectors(placed, windows, _hash(windows, bank.twins[views], *placed.displacements.flatten(1).T))
+    placed = placed[placed.scores > thresholds[bank.components[views]]]
+    windows = _windows(placed, images[placed.images])
+    return _vectors(placed, windows, _hash(windows, bank.twins[placed.views], *placed.displacements.flatten(1).T))
 
 
 def _vectors(placed: Placements, examples: Tensor, keys: Tensor) -> Iterator[tuple[int, Vectors]]:
