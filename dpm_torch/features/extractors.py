@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dpm_torch.features.layouts import Grid, Size
-from dpm_torch.ops.histograms import MIRRORED_CHANNELS, hog_of_pixels, to_pixels
+from dpm_torch.ops.histograms import MIRRORED_CHANNELS, hog_maps, to_pixels
 from dpm_torch.ops.resampling import resize
 
 
@@ -57,17 +57,19 @@ class HOG(Extractor):
 
     def forward(self, image: Tensor, grids: Sequence[Grid], compiled: bool = False) -> list[Tensor]:
         resized: dict[tuple[Size, ...], Tensor] = {(): to_pixels(without_repeated_channels(image))[None]}
-        inner = slice(None) if self.keep_border else slice(1, -1)
-        maps = []
-        for grid in grids:
-            for done, size in enumerate(grid.sizes):
-                if grid.sizes[: done + 1] not in resized:
-                    resized[grid.sizes[: done + 1]] = resize(resized[grid.sizes[:done]], size)
-            features = hog_of_pixels(resized[grid.sizes].contiguous(), grid.cell, self.keep_border, compiled)
-            maps.append(self.outside.expand(*grid.shape, -1).clone())
-            maps[-1][inner, inner, :31] = features[0].permute(1, 2, 0)
-            maps[-1][inner, inner, 31] = 0
-        return maps
+        maps: dict[Grid, Tensor] = {}
+        for sizes in dict.fromkeys(grid.sizes for grid in grids):
+            for done, size in enumerate(sizes):
+                if sizes[: done + 1] not in resized:
+                    resized[sizes[: done + 1]] = resize(resized[sizes[:done]], size)
+            alike = [grid for grid in grids if grid.sizes == sizes]
+            features = hog_maps(resized[sizes].contiguous(), [grid.cell for grid in alike], self.keep_border, compiled)
+            for grid, own in zip(alike, features, strict=True):
+                maps[grid] = own[0]
+                if own.shape[1:3] != grid.shape:
+                    maps[grid] = self.outside.expand(*grid.shape, -1).clone()
+                    maps[grid][1:-1, 1:-1] = own[0]
+        return [maps[grid] for grid in grids]
 
 
 def without_repeated_channels(image: Tensor) -> Tensor:

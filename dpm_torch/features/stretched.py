@@ -43,9 +43,10 @@ def stretched_hog(image: Tensor, compiled: bool = False) -> Tensor:
     scale = min(_RESOLUTION / max(image.shape[1:]), 1)
     height, width = (max(round(side * scale), _FINE_CELL * WINDOW) for side in image.shape[1:])
     rows, columns = height // _FINE_CELL, width // _FINE_CELL
-    fine = cell_histograms(resize(to_pixels(image), (height, width))[None], (height / rows, width / columns), compiled)
+    pixels = resize(to_pixels(image), (height, width))[None]
+    [fine] = cell_histograms(pixels, [(height / rows, width / columns)], compiled)
     pooled = _pooling(rows, image.device) @ fine @ _pooling(columns, image.device).T
-    return F.pad(normalise[compiled](pooled)[0].permute(1, 2, 0), (0, 1)).contiguous()
+    return normalise[compiled](pooled)[0]
 
 
 def grids(canvas: Tensor) -> list[Tensor]:

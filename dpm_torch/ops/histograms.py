@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch.nn import functional as F
 
 from dpm_torch.ops.resampling import mix_rows, round_half_up
 from dpm_torch.ops.tuning import Kernel
+
+Cell = tuple[float, float]  # (height, width) in pixels
 
 BINS = 18
 MIRRORED_CHANNELS = (*range(9, -1, -1), *range(17, 9, -1), 18, *range(26, 18, -1), 29, 30, 27, 28)
@@ -47,8 +50,11 @@ def _shares(length: int, cell_size: float, device: torch.device) -> _Shares:
 
 
 @Kernel
-def _votes(pixels: Tensor, before: Tensor, shares: Tensor, row_length: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each interior pixel's slot in its row's (bin, cell) table, and its votes for that slot and the next."""
+def _votes(pixels: Tensor, columns: list[tuple[Tensor, Tensor, int]]) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Each interior pixel's slot in its row's (bin, cell) table, and its votes for that slot and the next.
+
+    The gradients serve several widths of cell, whose `columns` are `_Shares.before` and `of_pixel`, and the cells' number.
+    """
     all_gx = pixels[:, :, 1:-1, 2:] - pixels[:, :, 1:-1, :-2]
     all_gy = pixels[:, :, 2:, 1:-1] - pixels[:, :, :-2, 1:-1]
     all_energy = all_gx * all_gx + all_gy * all_gy
@@ -66,12 +72,15 @@ def _votes(pixels: Tensor, before: Tensor, shares: Tensor, row_length: int) -> t
     bins = torch.where(left ^ up, -steps, steps) + 9 * left.float()
     bins = bins + BINS * (bins < 0).float()
     magnitude = torch.where(energy > 0, energy, 0).sqrt()  # the `where` stops sqrt's infinite slope at 0
-    return (bins * row_length + before).long(), magnitude * shares[0], magnitude * shares[1]
+    return [((bins * count + before).long(), magnitude * own[0], magnitude * own[1]) for before, own, count in columns]
 
 
 @Kernel
 def normalise(histograms: Tensor) -> Tensor:
-    """(B, 18, h, w) -> (B, 31, h - 2, w - 2): normalise by each of four blocks, clip, and sum both ways."""
+    """(B, 18, h, w) -> (B, h - 2, w - 2, 32): normalise by each of four blocks, clip, and sum both ways.
+
+    The last channel is 0, as voc-release5's truncation feature is within an image.
+    """
     unsigned = histograms[:, :9] + histograms[:, 9:]
     energy = unsigned.square().sum(1, keepdim=True)
     blocks = (energy[..., :-1, :-1] + energy[..., :-1, 1:] + energy[..., 1:, :-1] + energy[..., 1:, 1:] + 1e-4).rsqrt()
@@ -80,7 +89,8 @@ def normalise(histograms: Tensor) -> Tensor:
     unsigned_terms = [(unsigned[..., 1:-1, 1:-1] * factor).clamp(max=0.2) for factor in factors]
     orientations = [0.5 * functools.reduce(torch.add, terms) for terms in (signed_terms, unsigned_terms)]
     textures = [0.2357 * term.sum(1, keepdim=True) for term in signed_terms]
-    return torch.cat(orientations + textures, 1)
+    features = torch.cat([*orientations, *textures, torch.zeros_like(textures[0])], 1)
+    return features.permute(0, 2, 3, 1).contiguous()
 
 
 def to_pixels(images: Tensor) -> Tensor:
@@ -92,32 +102,40 @@ def to_pixels(images: Tensor) -> Tensor:
     return images.float() * 255
 
 
-def hog_of_pixels(
-    pixels: Tensor, cell: tuple[float, float], keep_border: bool = False, compiled: bool = False
-) -> Tensor:
+def hog_of_pixels(pixels: Tensor, cell: Cell, keep_border: bool = False) -> Tensor:
     """`hog` of float32 pixels in 0..255, with cells of any (height, width), even fractional."""
-    batch, _, height, width = pixels.shape
-    h, w = round_half_up(height / cell[0]), round_half_up(width / cell[1])
-    ring = 0 if keep_border else 2
-    if min(h, w) <= ring or min(height, width) < 3:
-        return pixels.new_zeros(batch, 31, max(h - ring, 0), max(w - ring, 0))
-    histograms = cell_histograms(pixels, cell, compiled)
-    if keep_border:
-        histograms = F.pad(histograms, (1, 1, 1, 1), mode="replicate")
-    return normalise[compiled](histograms.contiguous())
+    return hog_maps(pixels, [cell], keep_border)[0].permute(0, 3, 1, 2)[:, :31].contiguous()
 
 
-def cell_histograms(pixels: Tensor, cell: tuple[float, float], compiled: bool = False) -> Tensor:
-    """The (B, 18, h, w) votes of (B, C, H, W) pixels, at least three each way, before they are normalised."""
+def hog_maps(pixels: Tensor, cells: Sequence[Cell], keep_border: bool = False, compiled: bool = False) -> list[Tensor]:
+    """`hog_of_pixels` for each of several `cells`, laid out as `normalise` gives it."""
+    (batch, _, height, width), ring = pixels.shape, 0 if keep_border else 2
+    shapes = {cell: (round_half_up(height / cell[0]) - ring, round_half_up(width / cell[1]) - ring) for cell in cells}
+    usable = [cell for cell, shape in shapes.items() if min(shape) > 0 and min(height, width) >= 3]
+    maps = {
+        cell: pixels.new_zeros(batch, max(h, 0), max(w, 0), 32) for cell, (h, w) in shapes.items() if cell not in usable
+    }
+    for cell, own in zip(usable, cell_histograms(pixels, usable, compiled), strict=False):
+        maps[cell] = normalise[compiled](
+            F.pad(own, (1, 1, 1, 1), mode="replicate") if keep_border else own.contiguous()
+        )
+    return [maps[cell] for cell in cells]
+
+
+def cell_histograms(pixels: Tensor, cells: Sequence[Cell], compiled: bool = False) -> Iterator[Tensor]:
+    """For each of `cells`, the (B, 18, h, w) votes of (B, C, H, W) pixels, at least three each way."""
     batch, _, height, width = pixels.shape
-    h, w = round_half_up(height / cell[0]), round_half_up(width / cell[1])
-    # Bilinear voting is separable: scatter along each pixel row, then mix the rows.
-    down, across = _shares(height, cell[0], pixels.device), _shares(width, cell[1], pixels.device)
-    slots, first, second = _votes[compiled](pixels, across.before, across.of_pixel, w + 2)
-    rows = pixels.new_zeros(batch, height - 2, BINS * (w + 2))
-    rows.scatter_add_(2, slots, first)
-    rows[..., 1:].scatter_add_(2, slots, second)
-    return mix_rows(rows, down.pixels, down.of_cell).view(batch, h, BINS, w + 2).transpose(1, 2)[..., 1:-1]
+    for start in range(0, len(cells), 2):
+        axes = [
+            (_shares(height, y, pixels.device), _shares(width, x, pixels.device)) for y, x in cells[start : start + 2]
+        ]
+        columns = [(across.before, across.of_pixel, len(across.pixels) + 2) for _, across in axes]
+        # Bilinear voting is separable: scatter along each pixel row, then mix the rows.
+        for (down, across), (slots, first, second) in zip(axes, _votes[compiled](pixels, columns), strict=True):
+            rows = pixels.new_zeros(batch, height - 2, BINS * (len(across.pixels) + 2))
+            rows.scatter_add_(2, slots, first)
+            rows[..., 1:].scatter_add_(2, slots, second)
+            yield mix_rows(rows, down.pixels, down.of_cell).unflatten(2, (BINS, -1)).transpose(1, 2)[..., 1:-1]
 
 
 def hog(images: Tensor, cell_size: int = 8, *, keep_border: bool = False) -> Tensor:

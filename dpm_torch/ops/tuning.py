@@ -12,6 +12,7 @@ from torch import Tensor
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_MOST_CASES = 64  # of a kernel: types, devices, grey or colour, and sizes of 1
 _OPTIONS: dict[str, Any] = {"assert_indirect_indexing": False}  # the callers clamp their indices
 
 
@@ -49,7 +50,8 @@ class Kernel(Generic[P, R]):
 
         # With duck shapes, sizes that happen to be equal in the first call would be tied together.
         no_ducks = shapes.patch(use_duck_shape=False)  # type: ignore[attr-defined]
-        return no_ducks(torch.compile(self.eager, dynamic=True, fullgraph=True, options=_OPTIONS))
+        cases = torch._dynamo.config.patch(recompile_limit=_MOST_CASES)
+        return cases(no_ducks(torch.compile(self.eager, dynamic=True, fullgraph=True, options=_OPTIONS)))
 
     def _run_compiled(self, *args: Any, **kwargs: Any) -> R:
         if any(isinstance(own, Tensor) and 0 in own.shape for own in args):  # the compiler would treat it as a new case
