@@ -3,6 +3,7 @@ defaults:
   - _self_
 
 model: null  # a file, a bundled name or a [list,of,detectors]; null: the newest run below runs/, or else the bundled one
+exhaustive: false  # true scores every window exactly, where a cheap screen would otherwise choose among them
 
 hydra:
   help:

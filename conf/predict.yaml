@@ -7,6 +7,7 @@ defaults:
 model: null  # a .safetensors or voc-release5 .mat file, or a [list,of,detectors]
 images: null  # a photo, or a folder that is searched to any depth
 threshold: null  # keep scores above this; null: a detector's own, and every label of a scene model
+exhaustive: false  # true scores every window exactly, where a cheap screen would otherwise choose among them
 
 hydra:
   help:

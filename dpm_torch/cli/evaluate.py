@@ -8,7 +8,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 from torch.utils.tensorboard import SummaryWriter
 
-from dpm_torch.cli.program import RUNS, as_paths, choose_device, output_folder, run_program, wants_compiling
+from dpm_torch.cli.program import RUNS, as_paths, choose_device, output_folder, run_program, tune
 from dpm_torch.cli.runs import RESULTS, claim, newest_model
 from dpm_torch.cli.tasks import TASKS
 from dpm_torch.data.images import check_photos
@@ -27,8 +27,7 @@ def evaluate(config: DictConfig) -> None:
     model.to(choose_device(config.device))
     task = kind(config)
     check_photos([sample.path for sample in task.scored_photos])
-    if wants_compiling(config.compile, len(task.scored_photos), task.scores_to_repay_compiling):
-        model.compile()
+    tune(model, config, len(task.scored_photos), task.scores_to_repay_compiling)
 
     sources = [str(path.resolve() if path.exists() else path) for path in paths]
     config.model = sources if len(sources) > 1 else sources[0]

@@ -2,7 +2,7 @@
 
 from omegaconf import DictConfig
 
-from dpm_torch.cli.program import as_path, as_paths, choose_device, output_folder, run_program, wants_compiling
+from dpm_torch.cli.program import as_path, as_paths, choose_device, output_folder, run_program, tune
 from dpm_torch.cli.runs import claim
 from dpm_torch.data.images import find_images
 from dpm_torch.errors import InputError
@@ -29,8 +29,7 @@ def label_photos(config: DictConfig) -> None:
         raise InputError(f"there are no photos in {source}")
     model = load(as_paths(config.model)).to(choose_device(config.device))
     enough = _SCENES_TO_REPAY_COMPILING if isinstance(model, SceneClassifier) else _DETECTIONS_TO_REPAY_COMPILING
-    if wants_compiling(config.compile, len(paths), enough):
-        model.compile()
+    tune(model, config, len(paths), enough)
 
     folder = output_folder(config, "predict")
     claim(folder, config, ["predictions.csv", "annotations.json"])

@@ -14,6 +14,8 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dpm_torch.errors import InputError
+from dpm_torch.models.dpm import DPM
+from dpm_torch.models.saving import Model
 
 T = TypeVar("T")
 
@@ -76,6 +78,17 @@ def wants_compiling(choice: Any, photos: int, enough: int) -> bool:
     if choice not in ("auto", True, False):
         raise InputError(f"compile must be auto, true or false, not {choice}")
     return photos >= enough if choice == "auto" else bool(choice)
+
+
+def tune(model: Model, config: DictConfig, photos: int, enough: int) -> None:
+    """Apply the `compile` and `exhaustive` settings, for a job of so many photos."""
+    if not isinstance(config.exhaustive, bool):
+        raise InputError(f"exhaustive must be true or false, not {config.exhaustive}")
+    for own in model.modules():
+        if isinstance(own, DPM):
+            own.exhaustive = config.exhaustive
+    if wants_compiling(config.compile, photos, enough):
+        model.compile()
 
 
 def output_folder(config: DictConfig, *default: str) -> Path:

@@ -73,8 +73,11 @@ class HOG(Extractor):
 
 
 def without_repeated_channels(image: Tensor) -> Tensor:
-    """One channel of a (C, H, W) image if it is grey, since the others would only repeat the work."""
-    return image[:1] if all(torch.equal(image[0], channel) for channel in image[1:]) else image
+    """One channel of a (C, H, W) image if it is grey, since the others would only repeat the work.
+
+    On a GPU, waiting for the answer would cost more.
+    """
+    return image[:1] if image.is_cpu and all(torch.equal(image[0], channel) for channel in image[1:]) else image
 
 
 def make_extractor(name: str, **settings: Any) -> Extractor:

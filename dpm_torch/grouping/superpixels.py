@@ -37,16 +37,15 @@ def colour_space(pixels: Tensor) -> Tensor:
 def soft_colours(colours: Tensor) -> Tensor:
     """Share each of (B, n, 3) colours among a palette fitted to its own n by k-means: (B, n, palette)."""
     few = colours[:, torch.randperm(colours.shape[1], generator=torch.Generator().manual_seed(0))[:2048]]
-    palette = few[:, :_COLOURS]
+    palette, scale = few[:, :_COLOURS], _COLOUR_SPREAD**-2
 
     def closeness(points: Tensor) -> Tensor:
-        return torch.baddbmm(-palette.square().sum(2)[:, None] / 2, points, palette.mT)
+        return torch.baddbmm(-palette.square().sum(2)[:, None] / 2, points, palette.mT, beta=scale, alpha=scale)
 
     for _ in range(3):
         members = F.one_hot(closeness(few).argmax(2), palette.shape[1]).float()
         palette = (members.mT @ few + 1e-3 * palette) / (members.sum(1)[..., None] + 1e-3)
-    shares = closeness(colours) / _COLOUR_SPREAD**2
-    return F.normalize((shares - shares.amax(2, keepdim=True)).clamp(min=-20).exp(), p=1, dim=2)  # no subnormals
+    return closeness(colours).softmax(2).clamp_(min=1e-9)  # subnormal numbers are slow
 
 
 def superpixels(image: Tensor) -> Superpixels:

@@ -11,20 +11,19 @@ from dpm_torch.features.extractors import Extractor
 from dpm_torch.features.layouts import Layout
 from dpm_torch.features.pyramid import ImageLevels, Pyramid, extract_levels, in_batches, pack
 from dpm_torch.models.bank import MAX_FILTERS, FilterBank, make_banks, stacking_key, tile_size
+from dpm_torch.models.candidates import Candidates, boxed, suppress
 from dpm_torch.models.component import Component
 from dpm_torch.models.placements import Placements
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.models.scoring import RootScores, score_roots
 from dpm_torch.models.screening import Screen, ScreenedScores
-from dpm_torch.ops.boxes import area, nms_by_group
 from dpm_torch.ops.tuning import Tuning, fastest_dtype
 
 Found = dict[str, Tensor]
-Candidates = list[tuple[Placements, Tensor]]  # one image's placements and their (n, 4) boxes, from several pyramids
 
 _PIECE_CELLS = 150_000  # a VOC photo stays in one piece, so that its windows are thinned before parts are placed
 _SCREENED_FILTERS = 96  # in a bank, on a CPU
-_MOST_SURVIVORS = 0.01  # of a screen's placements. With more, the exhaustive search is cheaper than rescoring them.
+_MOST_SURVIVORS = 0.08  # of a class's windows. With more, the exhaustive search is cheaper than rescoring them.
 _PLACED_AT_ONCE = 4096  # bounds the memory of part searches and feature vectors
 
 
@@ -39,6 +38,8 @@ class DPM(nn.Module):
         radius: How many cells a part may move along each axis.
         thresholds: Each class's default score threshold; -1, the margin, if not given.
         trained_on: The fingerprints of the training photos.
+
+    Set `exhaustive` to score every window exactly, where a screen would otherwise choose among them.
     """
 
     thresholds: Tensor
@@ -114,21 +115,15 @@ class DPM(nn.Module):
         the root windows too, as release 5 does for its published figures.
         """
         thresholds = self.thresholds if threshold is None else torch.full_like(self.thresholds, threshold)
-        return [self._found(suppress(own, limit)) for own in self.candidates(images, thresholds, limit, benchmark)]
+        searched = self._candidates(images, thresholds, limit, benchmark)
+        return [found for count, own in searched for found in self._found(suppress(own, limit), count)]
 
     def candidates(
         self, images: Sequence[Tensor], thresholds: Tensor, limit: int | None = None, benchmark: bool = False
     ) -> Iterator[Candidates]:
         """Each image's placements above its classes' (K,) `thresholds`, before NMS. `forward` has the arguments."""
-        waiting: dict[int, Candidates] = {}
-        for indices, scored in self._search(images, True):
-            for finished in [index for index in waiting if index < indices[0]]:  # this frees their pyramids
-                yield waiting.pop(finished)
-            placed, boxes = self._candidates(scored, thresholds, limit, benchmark)
-            for piece, index in enumerate(indices):
-                rows = placed.images == piece
-                waiting.setdefault(index, []).append((placed[rows], boxes[rows]))
-        yield from waiting.values()
+        for count, together in self._candidates(images, thresholds, limit, benchmark):
+            yield from ([own.select(own.owners == image) for own in together] for image in range(count))
 
     def best_placements(self, images: Sequence[Tensor]) -> Found:
         """Each class's best placement in each image: `scores` (B, K), `boxes` (B, K, 4) and `parts` (B, K, P, 4).
@@ -136,17 +131,19 @@ class DPM(nn.Module):
         The scores are differentiable, so this is the DPM as a layer. Where a class fits nowhere its score is -inf and
         its boxes are NaN.
         """
-        shape = len(images), len(self.classes)
+        with torch.no_grad():
+            shape, banks = (len(images), len(self.classes)), self.banks()
         scores = torch.full(shape, -torch.inf, device=self.device)
         boxes = torch.full((*shape, 4), torch.nan, device=self.device)
         parts = torch.full((*shape, self._most_parts, 4), torch.nan, device=self.device)
-        for indices, scored in self._search(images, False):
-            with torch.no_grad():
-                best = scored.best()
-            rows, exact = best.images.new_tensor(indices)[best.images], self.rescore(best)
-            better = exact > scores[rows, best.labels]  # than in the image's other levels
-            best, where = best[better], (rows[better], best.labels[better])
-            scores[where], boxes[where], parts[where] = exact[better], best.root_boxes(), self._part_boxes(best)
+        for numbers, pyramids in self._pyramids(images, self.batch_cells):
+            for owners, scored in ((owners, self.search(own, bank)) for owners, own in pyramids for bank in banks):
+                with torch.no_grad():
+                    best = scored.best()
+                rows, exact = numbers[0] + owners[best.images], self.rescore(best)
+                better = exact > scores[rows, best.labels]  # than in the image's other levels
+                best, where = best[better], (rows[better], best.labels[better])
+                scores[where], boxes[where], parts[where] = exact[better], best.root_boxes(), self._part_boxes(best)
         return {"scores": scores, "boxes": boxes, "parts": parts}
 
     def levels(self, image: Tensor) -> ImageLevels:
@@ -184,11 +181,13 @@ class DPM(nn.Module):
         """`score_roots` on this model's path, under its own rule unless another is given."""
         return score_roots(pyramid, bank, rule or self.rule, self._tuning, boxes)
 
-    def sweep(self, pyramid: Pyramid, screened: bool = True, rule: PlacementRule | None = None) -> Iterator[RootScores]:
-        """Every bank's scores under a rule, by default the model's: from its screen, if that is wanted and it has one."""
+    def sweep(
+        self, pyramid: Pyramid, rule: PlacementRule | None = None, threshold: float = -1.0
+    ) -> Iterator[RootScores]:
+        """Every bank's scores, for finding those above about `threshold`: from a screen, wherever one applies."""
         banks, screen = self._current()
-        if screen is not None and screened and rule in (None, self.rule):
-            return screen.search(pyramid, self._tuning)
+        if screen is not None and rule in (None, self.rule):
+            return screen.search(pyramid, self._tuning, threshold)
         return (self.search(pyramid, bank, rule) for bank in banks)
 
     def rescore(self, placements: Placements) -> Tensor:
@@ -222,58 +221,58 @@ class DPM(nn.Module):
             self._prepared = state, banks, Screen.of(banks, self.extractor) if screens else None
         return self._prepared[1:]
 
-    def _search(self, images: Sequence[Tensor], detecting: bool) -> Iterator[tuple[list[int], RootScores]]:
-        """Small images share a pyramid and large ones take several, in none of which an image occurs twice."""
-        cells = max(_PIECE_CELLS if detecting else 0, self.batch_cells)
-        pieces = ((i, piece) for i, image in enumerate(images) for piece in self.levels(image).split(cells))
-        for indices, levels in in_batches(pieces, self.batch_cells):
-            for scored in self.sweep(self.pack(levels), detecting):
-                yield indices, scored
+    def _pyramids(
+        self, images: Sequence[Tensor], cells: int
+    ) -> Iterator[tuple[list[int], Iterator[tuple[Tensor, Pyramid]]]]:
+        """Runs of images, each with its pyramids and the images that those hold, counted within the run.
+
+        Small images share a pyramid, and one of more than `cells` takes several.
+        """
+        for numbers, levels in in_batches(enumerate(map(self.levels, images)), self.batch_cells):
+            pieces = ((owner, piece) for owner, image in enumerate(levels) for piece in image.split(cells))
+            batches = in_batches(pieces, self.batch_cells)
+            yield numbers, ((torch.tensor(owners, device=self.device), self.pack(own)) for owners, own in batches)
 
     @torch.no_grad()
     def _candidates(
-        self, scored: RootScores, thresholds: Tensor, limit: int | None, benchmark: bool
-    ) -> tuple[Placements, Tensor]:
-        """The placements above their thresholds, and their predicted boxes."""
-        bank, screened = scored.bank, isinstance(scored, ScreenedScores)
-        windows, views = scored.contenders(thresholds[bank.labels], limit)
-        if screened and limit is None and len(windows) > max(_MOST_SURVIVORS * scored.scores.numel(), 500):
-            return self._candidates(self.search(scored.pyramid, bank), thresholds, limit, benchmark)
-        placed = scored.place(windows, views)
-        if not screened and self._tuning.dtype != torch.float32:
-            placed.scores.copy_(self.rescore(placed))
-        # Each window keeps a class's best view, the first on a tie.
-        order = placed.scores.argsort(descending=True, stable=True)
-        keys, slots = (windows * len(self.classes) + placed.labels)[order].unique(return_inverse=True)
-        firsts = torch.zeros_like(keys).scatter_reduce_(
-            0, slots, torch.arange(len(slots), device=slots.device), "amin", include_self=False
-        )
-        placed = placed[order[firsts]]
-        if benchmark:
-            groups = placed.images * len(self.classes) + placed.labels
-            placed = placed[nms_by_group(placed.windows(), placed.scores, groups, limit)]
-
-        boxes = placed.predicted_boxes()
-        good = (area(placed.windows()) > 0) & (area(boxes) > 0) & (placed.scores > thresholds[placed.labels])
-        return placed[good], boxes[good]
+        self, images: Sequence[Tensor], thresholds: Tensor, limit: int | None, benchmark: bool
+    ) -> Iterator[tuple[int, Candidates]]:
+        """For each run of images, their number and their placements above the thresholds."""
+        lowest = float(thresholds.min())
+        for numbers, pyramids in self._pyramids(images, max(_PIECE_CELLS, self.batch_cells)):
+            found = []
+            for owners, scored in ((owners, s) for owners, own in pyramids for s in self.sweep(own, None, lowest)):
+                windows, views = scored.contenders(thresholds[scored.bank.labels], limit)
+                if (
+                    isinstance(scored, ScreenedScores)
+                    and len(windows) > _MOST_SURVIVORS * len(scored.scores) * scored.bank.classes + 1000
+                ):
+                    scored = self.search(scored.pyramid, scored.bank)
+                    windows, views = scored.contenders(thresholds[scored.bank.labels], limit)
+                placed = scored.place(windows, views)
+                if not isinstance(scored, ScreenedScores) and self._tuning.dtype != torch.float32:
+                    placed.scores.copy_(self.rescore(placed))
+                found.append(boxed(placed, windows, owners, thresholds, limit, benchmark))
+            yield len(numbers), found
 
     def _part_boxes(self, placements: Placements) -> Tensor:
         boxes = placements.part_boxes()
         return F.pad(boxes, (0, 0, 0, self._most_parts - boxes.shape[1]), value=torch.nan)
 
-    def _found(self, candidates: Candidates) -> Found:
+    def _found(self, candidates: Candidates, count: int) -> list[Found]:
+        """The detections of each of `count` images."""
         columns = [
-            (boxes, self.rescore(own) if torch.is_grad_enabled() else own.scores, own.labels, self._part_boxes(own))
-            for own, boxes in candidates
+            (
+                boxes,
+                self.rescore(own) if torch.is_grad_enabled() else own.scores,
+                own.labels,
+                self._part_boxes(own),
+                owners,
+            )
+            for own, boxes, owners in candidates
         ]
-        boxes, scores, labels, parts = map(torch.cat, zip(*columns, strict=True))
-        scores, order = scores.sort(descending=True, stable=True)
-        return {"boxes": boxes[order], "scores": scores, "labels": labels[order], "parts": parts[order]}
-
-
-def suppress(candidates: Candidates, limit: int | None = None) -> Candidates:
-    """NMS within each class, among its `limit` best."""
-    columns = [(boxes, placed.scores, placed.labels) for placed, boxes in candidates]
-    boxes, scores, labels = map(torch.cat, zip(*columns, strict=True))
-    masks = nms_by_group(boxes, scores, labels, limit).split([len(placed) for placed, _ in candidates])
-    return [(placed[mask], own[mask]) for (placed, own), mask in zip(candidates, masks, strict=True)]
+        *values, owners = map(torch.cat, zip(*columns, strict=True))
+        order = values[1].argsort(descending=True, stable=True)
+        order, counts = order[owners[order].argsort(stable=True)], owners.bincount(minlength=count).tolist()
+        rows = zip(*(own[order].split(counts) for own in values), strict=True)
+        return [dict(zip(("boxes", "scores", "labels", "parts"), own, strict=True)) for own in rows]

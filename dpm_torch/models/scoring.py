@@ -13,7 +13,7 @@ from dpm_torch.models.lattice import Lattice
 from dpm_torch.models.placements import Placements, cell_boxes
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.ops.boxes import clip_boxes
-from dpm_torch.ops.deformation import best_displacements, distance_transform
+from dpm_torch.ops.deformation import best_displacements
 from dpm_torch.ops.tuning import Tuning
 
 _BF16_MARGIN = 0.03  # bf16 moves a filter's response by up to 0.002, and a score sums about nine

@@ -1,7 +1,7 @@
 """A cheaper search: score every window on few principal features, and only the promising ones exactly.
 
 Neighbouring cells are alike, and so are learned filters. So each block of 3 x 3 cells is projected once, for all
-classes, onto the few directions that keep most of the filters' responses. A 6 x 6 filter then has four taps of 32 to
+classes, onto the few directions that keep most of the filters' responses. A 6 x 6 filter then has four taps of 16 to
 128 values in place of 36 taps of 32.
 """
 
@@ -27,7 +27,7 @@ from dpm_torch.ops.tuning import Kernel, Tuning
 
 BLOCK = 3
 
-_DIRECTIONS = 32, 48, 64, 80, 96, 128  # the fewest are taken that keep the loss within the next bound
+_DIRECTIONS = 16, 32, 48, 64, 80, 96, 128  # the fewest are taken that keep the loss within the next bound
 _MAX_LOSS = 0.066  # of the spread of the filters' responses
 # These two count in standard deviations of what a view's score loses. Objects lose far more than the background does.
 _MARGIN = 7.0  # between a window's approximate score and the threshold
@@ -41,7 +41,7 @@ class _Reduced(NamedTuple):
 
     tiles: Tensor
     parts: Tensor
-    margins: Tensor  # (V,)
+    losses: Tensor  # (V, directions): the standard deviation of what a view's score loses with the first 1, 2, ...
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Screen:
 
     banks: Sequence[FilterBank]
     projection: Tensor  # (directions, C, BLOCK, BLOCK)
+    losses: list[float]  # the share of the responses' spread that is lost with the first 1, 2, ... directions
     reduced: list[_Reduced]
 
     @staticmethod
@@ -60,32 +61,46 @@ class Screen:
         root, inverse = (own.to(banks[0].parts.device) for own in _block_statistics(extractor))
         filters = [[_blocks(own) @ root for own in (bank.tiles, bank.parts)] for bank in banks]  # (V, n, h, w, D)
         rows = torch.cat([own.flatten(0, 3) for pair in filters for own in pair])
-        values, vectors = torch.linalg.eigh(rows.T @ rows)
-        count = next((own for own in _DIRECTIONS if values[:-own].sum() < _MAX_LOSS**2 * values.sum()), None)
-        if count is None:
+        values, vectors = torch.linalg.eigh((rows.T @ rows).nan_to_num(0, 0, 0))
+        losses, basis = (values.cumsum(0) / values.sum()).clamp(min=0).sqrt().flip(0)[1:].tolist(), vectors.flip(1)
+        if not losses[min(_DIRECTIONS[-1], len(losses)) - 1] < _MAX_LOSS:
             return None
-        basis, reduced = vectors[:, -count:], []
+        reduced = []
         for pair in filters:
-            kept = [own @ basis for own in pair]
-            whole, left = (torch.cat([own.flatten(1) for own in some], 1).square().sum(1) for some in (pair, kept))
-            tiles, parts = (own.flatten(0, 1).permute(0, 3, 1, 2) for own in kept)
-            reduced.append(_Reduced(tiles, parts, _MARGIN * (whole - left).clamp(min=1e-6).sqrt()))
-        return Screen(banks, (basis.T @ inverse).unflatten(1, (BLOCK, BLOCK, -1)).permute(0, 3, 1, 2), reduced)
+            turned = [own @ basis for own in pair]
+            energies = torch.cat([own.flatten(1, 3) for own in turned], 1).square().sum(1)
+            tiles, parts = (own[..., : _DIRECTIONS[-1]].flatten(0, 1).permute(0, 3, 1, 2) for own in turned)
+            reduced.append(_Reduced(tiles, parts, (energies.flip(1).cumsum(1).flip(1)[:, 1:] + 1e-6).sqrt()))
+        projection = (basis.T @ inverse).unflatten(1, (BLOCK, BLOCK, -1)).permute(0, 3, 1, 2)
+        return Screen(banks, projection, losses, reduced)
 
     @torch.no_grad()
-    def search(self, pyramid: Pyramid, tuning: Tuning) -> Iterator["ScreenedScores"]:
-        """Each bank's approximate scores under the default rule."""
-        projection = self.projection.to(tuning.dtype)
+    def search(self, pyramid: Pyramid, tuning: Tuning, threshold: float) -> Iterator["ScreenedScores"]:
+        """Each bank's approximate scores under the default rule, without waiting for the device.
+
+        Few windows score far above the SVM's margin of -1, so a higher `threshold` affords a rougher screen.
+        """
+        slack = 1 + 2 * min(max(threshold + 1, 0), 0.5)
+        count = next(own for own in _DIRECTIONS if self.losses[min(own, len(self.losses)) - 1] < _MAX_LOSS * slack)
+        count = min(count, len(self.losses))
+        projection = self.projection[:count].to(tuning.dtype)
         roots, parts = (
             F.conv2d(canvas.features[None].permute(0, 3, 1, 2).to(tuning.dtype), projection)
             for canvas in (pyramid.roots, pyramid.parts)
         )
         for bank, own in zip(self.banks, self.reduced, strict=True):
             lattice, corners = Lattice.of(pyramid, bank, PlacementRule()), pyramid.parts.corners
-            tiles = F.conv2d(roots, own.tiles.to(tuning.dtype), dilation=BLOCK)[0].permute(1, 2, 0)
-            responses = F.conv2d(parts, own.parts.to(tuning.dtype), dilation=BLOCK)[0]
+            tiles = F.conv2d(roots, own.tiles[:, :count].to(tuning.dtype), dilation=BLOCK)[0].permute(1, 2, 0)
+            responses = F.conv2d(parts, own.parts[:, :count].to(tuning.dtype), dilation=BLOCK)[0]
             scores = lattice.root_scores(tiles, tuning) + lattice.part_scores(responses, corners, tuning, pyramid.parts)
-            found = lattice.levels, lattice.cells, scores, own.margins, responses, corners
+            found = (
+                lattice.levels,
+                lattice.cells,
+                scores,
+                _MARGIN * slack * own.losses[:, count - 1],
+                responses,
+                corners,
+            )
             yield ScreenedScores(pyramid, bank, *found, tuning.compiled)
 
 

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from dpm_torch.errors import require
 from dpm_torch.grouping.groups import Grouping, Groups, group
 from dpm_torch.grouping.segments import Segments, segment
-from dpm_torch.models.dpm import DPM, Candidates, Found, suppress
+from dpm_torch.models.candidates import Candidates, suppress
+from dpm_torch.models.dpm import DPM, Found
 from dpm_torch.models.masked import MaskedFilters, cell_covers, cell_masks, lattice
 from dpm_torch.models.silhouettes import Frames, ShapePrior, paste, refine
 from dpm_torch.models.windows import Windows, place_in_boxes
@@ -125,9 +126,9 @@ class ShapeModel(nn.Module):
     ) -> Windows:
         """The DPM's detections, best first; or for `segment_windows`, segments' boxes with their best placements."""
         if self.grouping.method == "segment_windows":
-            own = segments().boxes((image.shape[1], image.shape[2])).to(self.dpm.device)
-            nearest = [(placed, *iou(boxes[:, None], own).max(1)) for placed, boxes in candidates]
-            candidates = [(p[fit >= _SEGMENT_OVERLAP], own[rows[fit >= _SEGMENT_OVERLAP]]) for p, fit, rows in nearest]
+            boxes = segments().boxes((image.shape[1], image.shape[2])).to(self.dpm.device)
+            nearest = [(own, *iou(own.boxes[:, None], boxes).max(1)) for own in candidates]
+            candidates = [own._replace(boxes=boxes[rows]).select(fit >= _SEGMENT_OVERLAP) for own, fit, rows in nearest]
         return Windows.of(self.dpm, suppress(candidates, limit)).best_first()
 
     def rescore(self, image: Tensor, segments: Callable[[], Segments], windows: Windows) -> Windows:

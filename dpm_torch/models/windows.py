@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 from dpm_torch.features.layouts import SlidingLayout
 from dpm_torch.features.pyramid import fill_levels
-from dpm_torch.models.dpm import DPM, Candidates
+from dpm_torch.models.candidates import Boxed, Candidates
+from dpm_torch.models.dpm import DPM
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.ops.boxes import iou
 from dpm_torch.ops.cropping import warp_box
@@ -60,7 +61,7 @@ class Windows(Rows):
         """In the order given."""
         length = max(sum(block.numel() for block in component.weights()) for component in dpm.components)
         pieces = []
-        for placed, boxes in candidates:
+        for placed, boxes, _ in candidates:
             features = boxes.new_zeros(len(placed), length)
             for _, rows, own in placed.features():
                 features[rows] = F.pad(own, (0, length - own.shape[1]))
@@ -100,7 +101,7 @@ def place_in_boxes(dpm: DPM, image: Tensor, boxes: Tensor, labels: Tensor) -> Wi
         overlaps = iou(scored.clipped_roots(windows, views), inner[pyramid.images[scored.levels[windows]]])
         scored.scores[windows, views] += _OVERLAP_BONUS * overlaps
         best = scored.best()
-        placed = Windows.of(dpm, [(replace(best, scores=dpm.rescore(best)), own)])
+        placed = Windows.of(dpm, [Boxed(replace(best, scores=dpm.rescore(best)), own, best.images)])
         scales, corners = (own[:, 2:] - own[:, :2]).repeat(1, 2) / sides, own[:, :2].repeat(1, 2)
         moved = (placed.filter_boxes - (sides * _MARGIN)[:, None]) * scales[:, None] + corners[:, None]
         pieces.append(replace(placed, filter_boxes=moved))

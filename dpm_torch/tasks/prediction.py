@@ -1,6 +1,8 @@
 """Running a saved model on new photos."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -14,7 +16,8 @@ from dpm_torch.models.scene import SceneClassifier
 from dpm_torch.progress import progress
 
 _BATCH_PHOTOS = 64
-_BATCH_BYTES = 100_000_000
+_BATCH_BYTES = 100_000_000  # decoded
+_BYTES_AHEAD = 10_000_000  # of files
 
 
 def photo_batches(
@@ -26,9 +29,9 @@ def photo_batches(
     """
     rows: list[int] = []
     images: list[Tensor] = []
-    for row, path in enumerate(progress(paths, description)):
+    for row, reading in enumerate(progress(_read_ahead(paths), description, len(paths))):
         try:
-            images.append(read_image(path))
+            images.append(reading.result())
         except InputError as error:
             if failures is None:
                 raise
@@ -40,6 +43,17 @@ def photo_batches(
             rows, images = [], []
     if images:
         yield rows, images
+
+
+def _read_ahead(paths: Sequence[Path]) -> Iterator[Future[Tensor]]:
+    """Other threads decode the next photos meanwhile, which keeps a GPU from waiting. Large files go one by one."""
+    with ThreadPoolExecutor(max(torch.get_num_threads() // 2, 1)) as pool:
+        ahead: deque[tuple[Future[Tensor], int]] = deque()
+        for path in paths:
+            ahead.append((pool.submit(read_image, path), path.stat().st_size if path.is_file() else 0))
+            while len(ahead) > _BATCH_PHOTOS or sum(size for _, size in ahead) > _BYTES_AHEAD:
+                yield ahead.popleft()[0]
+        yield from (reading for reading, _ in ahead)
 
 
 def require_known(wanted: Iterable[str], classes: Sequence[str]) -> None:

@@ -13,7 +13,8 @@ from dpm_torch.data.splits import fingerprints
 from dpm_torch.errors import require
 from dpm_torch.grouping.groups import Grouping, Groups, group
 from dpm_torch.grouping.segments import SegmentCache
-from dpm_torch.models.dpm import DPM, suppress
+from dpm_torch.models.candidates import suppress
+from dpm_torch.models.dpm import DPM
 from dpm_torch.models.masked import MaskedFilters, cell_covers, cell_filters
 from dpm_torch.models.shape import Rescoring, ShapeModel
 from dpm_torch.models.silhouettes import Frames, ShapePrior, refine
@@ -128,10 +129,9 @@ def _find_examples(samples: Sequence[Sample], model: ShapeModel, settings: Shape
             boxes, labels, easy = (own.to(dpm.device) for own in (boxes, labels, ~difficult(samples[photo], given)))
             overlaps = partial(_overlaps, boxes=boxes, labels=labels)
 
-            hits = [
-                (placed, own, overlaps(own, placed.labels)[:, easy] >= _POSITIVE_OVERLAP) for placed, own in candidates
-            ]
-            near = Windows.of(dpm, [(placed[hit.any(1)], own[hit.any(1)]) for placed, own, hit in hits]).best_first()
+            hits = (overlaps(own.boxes, own.placed.labels)[:, easy] >= _POSITIVE_OVERLAP for own in candidates)
+            close = [own.select(hit.any(1)) for own, hit in zip(candidates, hits, strict=True)]
+            near = Windows.of(dpm, close).best_first()
             reached = overlaps(near.boxes, near.labels)[:, easy] >= _POSITIVE_OVERLAP
             wrong = Windows.of(dpm, suppress(candidates)).best_first()
             wrong = wrong[(overlaps(wrong.boxes, wrong.labels) < _NEGATIVE_OVERLAP).all(1)]

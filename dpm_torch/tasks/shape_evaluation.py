@@ -16,7 +16,7 @@ from dpm_torch.data.writers import Detections, run_lengths
 from dpm_torch.errors import require
 from dpm_torch.metrics.detection import Ranking, match_overlaps, mean_of_known
 from dpm_torch.metrics.masks import mask_iou
-from dpm_torch.models.dpm import suppress
+from dpm_torch.models.candidates import suppress
 from dpm_torch.models.shape import ShapeModel
 from dpm_torch.models.windows import Windows, place_in_boxes
 from dpm_torch.ops.boxes import iou

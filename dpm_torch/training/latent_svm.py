@@ -82,7 +82,7 @@ class LatentSVM(lightning.LightningModule):
         pyramid, negatives = self.model.pack(levels), self.problem.negatives[images].to(self.model.device)
         thresholds = [self._threshold(component) for component in range(len(self.labels))]
         wanted = pyramid.images.new_tensor(images), negatives, pyramid.strides.new_tensor(thresholds)
-        for scored in self.model.sweep(pyramid, rule=self.problem.negative_rule):
+        for scored in self.model.sweep(pyramid, self.problem.negative_rule):
             for place, image in enumerate(images):
                 if image in self.problem.objects:
                     avoid_objects(scored, place, *(t.to(self.model.device) for t in self.problem.objects[image]))
