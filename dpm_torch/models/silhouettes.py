@@ -25,8 +25,8 @@ _MARGIN = _RIM / (SIDE - 2 * _RIM)
 _BOX = ..., slice(_RIM, -_RIM), slice(_RIM, -_RIM)
 _PART_REACH, _PART_WEIGHT = 1.3, 1.0  # a part's mean mask is this much larger than the part
 _NEIGHBOURS = [(s * y, s * x) for s in (1, -1, 3, -3) for y, x in ((0, 1), (1, 0), (1, 1), (1, -1))]
-_PRIOR, _DENSITY, _COLOUR, _SMOOTHNESS, _TIGHTNESS = 0.7, 2.5, 1.5, 3.5, 1.5  # weights, in log odds
-_BIAS = 0.3  # towards the object, since smoothing wears masks down
+_PRIOR, _DENSITY, _COLOUR, _SMOOTHNESS, _TIGHTNESS = 1.0, 2.5, 2.0, 3.5, 1.5  # weights, in log odds
+_BIAS, _FILL = 0.1, 4.0  # towards the object, and more so the more of its box the class usually fills
 _ROUNDS, _FRAMES_AT_ONCE = 3, 8
 
 
@@ -70,9 +70,9 @@ class ShapePrior(nn.Module):
 
     @staticmethod
     def vague(parts: int, device: torch.device) -> "ShapePrior":
-        """A blob, which says nothing of the parts."""
+        """A blob that fills half of the box, and says nothing of the parts."""
         squares = torch.linspace(-1 - 2 * _MARGIN, 1 + 2 * _MARGIN, SIDE, device=device).square()
-        blob = (0.8 - 0.6 * (squares[:, None] + squares)).clamp(min=0.15)
+        blob = (0.9 - 0.6 * (squares[:, None] + squares)).clamp(min=0.15)
         return ShapePrior(blob, blob.new_full((parts, PART_SIDE, PART_SIDE), torch.nan))
 
     @staticmethod
@@ -117,7 +117,7 @@ def _refine(frames: Frames, prior: ShapePrior) -> Tensor:
 
     density = frames.density[_BOX] / frames.density[_BOX].amax((1, 2), True).clamp(min=1e-6)
     fixed = _PRIOR * prior(frames.parts)[_BOX].logit(0.03) + _DENSITY * (density - 0.4 * density.amax((1, 2), True))
-    fixed += _BIAS
+    fixed += _BIAS + _FILL * (prior.whole[_BOX].mean() - 0.5).clamp(-0.2, 0.15)
     odds = fixed.new_full(frames.density.shape, -10)
     odds[_BOX] = fixed
     for _ in range(_ROUNDS):
