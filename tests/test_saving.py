@@ -29,7 +29,7 @@ def test_a_saved_model_gives_the_same_results(tmp_path):
     torch.testing.assert_close(loaded(images), model(images), atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["detector_v1", "scene_v1", "localizer_v2"])
+@pytest.mark.parametrize("name", ["detector_v1", "scene_v1", "localizer_v2", "shape_v2"])
 def test_released_formats_still_open_and_give_their_results(name):
     """Never regenerate these fixtures. A new format version adds its own."""
     [found] = dpm_torch.load(FIXTURES / f"{name}.safetensors")([pattern()])

@@ -61,6 +61,22 @@ def test_predict_writes_masks(home):
     assert (mask * sample.masks()).sum((1, 2)).max() > 0.85 * mask.sum() > 1000
 
 
+def test_a_users_box_set_becomes_a_mask_set(home, tmp_path):
+    coco = json.loads((home / "runs/shape/annotations.json").read_text())
+    coco["images"] = coco["images"][:8]
+    coco["annotations"] = [own | {"segmentation": []} for own in coco["annotations"] if own["image_id"] <= 8]
+    (tmp_path / "boxes.json").write_text(json.dumps(coco))
+    data = [
+        "dataset=coco",
+        f"dataset.root={next(home.glob('cache/demo*0'))}",
+        f"dataset.annotations={tmp_path}/boxes.json",
+    ]
+    run(train, home, *AGAIN, *data, f"output_dir={tmp_path / 'out'}")
+    found = COCO(tmp_path / "out/annotations.json").dataset["annotations"]
+    assert [own["area"] for own in found] == pytest.approx([own["area"] for own in coco["annotations"]], rel=0.1)
+    assert read_metrics(tmp_path / "out") == {}
+
+
 def test_training_never_sees_a_mask(home, monkeypatch):
     def with_wrong_masks(folder, seed):
         demo = small_demo(folder, seed)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from omegaconf import DictConfig
 
 from dpm_torch.cli.program import as_path, as_settings
+from dpm_torch.data.box_sets import read_coco, read_voc, read_yolo
 from dpm_torch.data.demo import read_demo
 from dpm_torch.data.folders import read_folders
 from dpm_torch.data.mit67 import read_mit67
@@ -21,6 +22,7 @@ class DatasetSettings:
 
     name: str
     root: str | None
+    annotations: str | None
     classes: list[str] | None
     hold_out: float | None
     seed: int
@@ -38,13 +40,17 @@ def read_dataset(config: DictConfig) -> Dataset:
     if settings.name == "demo":
         dataset = read_demo(as_path(config.cache_dir), settings.seed)
     elif settings.root is None:
-        raise InputError(f"dataset={settings.name} needs dataset.root=, the folder that holds one folder a class")
+        raise InputError(f"dataset={settings.name} needs dataset.root=, the folder of its photos")
     elif settings.name == "mit67":
         dataset = read_mit67(as_path(settings.root))
     elif settings.name == "pascal07":
         dataset = read_pascal07(as_path(settings.root))
     elif settings.name in ("pascal07_6x2", "pascal07_all"):
         dataset = read_pascal07_subset(as_path(settings.root), settings.name)
+    elif settings.name == "coco":
+        dataset = read_coco(as_path(settings.root), as_path(settings.annotations) if settings.annotations else None)
+    elif settings.name in ("voc", "yolo"):
+        dataset = (read_voc if settings.name == "voc" else read_yolo)(as_path(settings.root))
     elif settings.name in _SEEDED_READERS:
         dataset = _SEEDED_READERS[settings.name](as_path(settings.root), settings.seed)
     else:

@@ -24,7 +24,7 @@ _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 RUNS = Path("runs")
 
-_PATH_KEYS = "images", "model", "output_dir", "cache_dir", "dataset.root", "task.detector"
+_PATH_KEYS = "images", "model", "output_dir", "cache_dir", "dataset.root", "dataset.annotations", "task.detector"
 
 
 def run_program(name: str, job: Callable[[DictConfig], None]) -> None:

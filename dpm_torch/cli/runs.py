@@ -44,7 +44,8 @@ def claim(folder: Path, config: DictConfig, results: Sequence[str]) -> None:
     )
     if taken := [name for name in (MODEL, *results) if (folder / name).exists()]:
         new = flattened(ours)
-        keys = sorted(key for key in old | new if key.split(".")[0] not in _NO_EFFECT_ON_RESULTS)
+        known = {*old, "model"} if old else new  # an earlier release had fewer settings
+        keys = sorted(key for key in known if key.split(".")[0] not in _NO_EFFECT_ON_RESULTS)
         if changed := [key for key in keys if old.get(key) != new.get(key)]:
             raise InputError(
                 f"{folder} already holds {taken[0]} from a job with other settings ({', '.join(changed[:5])}). "
@@ -57,7 +58,7 @@ def newest_model(config: DictConfig) -> Path | None:
     """The model of the last run below `runs/` that finished this task on this data set, on this split if any did."""
 
     def subject(flat: dict[str, Any]) -> list[Any]:
-        keys = "task.name", "task.ignore_pose", "dataset.name", "dataset.root", "dataset.classes"
+        keys = "task.name", "task.ignore_pose", "dataset.name", "dataset.root", "dataset.annotations", "dataset.classes"
         return [flat.get(key) for key in keys]
 
     wanted = subject(flattened(resolved(config)))

@@ -1,22 +1,21 @@
 """Reading photos, and finding them in folders."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from dpm_torch.errors import InputError
+from dpm_torch.errors import InputError, require_none
 
 SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
-_LISTED = 10
 
 
 @contextmanager
@@ -39,6 +38,12 @@ def read_image(path: str | PathLike[str]) -> Tensor:
         return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1).contiguous()
 
 
+def upright_size(path: Path) -> tuple[int, int]:
+    """The (height, width) that `read_image` gives."""
+    with _opened(path) as file:
+        return file.size if file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else (file.height, file.width)
+
+
 def read_indices(path: Path) -> np.ndarray:
     """The (H, W) grey levels or palette indices of a picture of labels."""
     with _opened(path) as file:
@@ -55,10 +60,7 @@ def check_photos(paths: Sequence[Path]) -> None:
                 file.load()
         except InputError as error:
             failures.append(str(error))
-    if failures:
-        more = [f"and {len(failures) - _LISTED:,} more"] * (len(failures) > _LISTED)
-        title = f"{len(failures):,} of {len(paths):,} photos cannot be used:"
-        raise InputError("\n  ".join([title, *failures[:_LISTED], *more]))
+    require_none(failures, f"{len(failures):,} of {len(paths):,} photos cannot be used:")
 
 
 def fingerprint(path: Path) -> int:
@@ -73,12 +75,16 @@ def is_stray(name: str) -> bool:
 
 def find_images(folder: Path) -> list[Path]:
     """The photos at any depth below a folder, sorted."""
+    return find_files(folder, SUFFIXES)
+
+
+def find_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
     found = []
     for path in sorted(folder.iterdir()):
         if is_stray(path.name):
             continue
         if path.is_dir():
-            found += find_images(path)
-        elif path.suffix.lower() in SUFFIXES:
+            found += find_files(path, suffixes)
+        elif path.suffix.lower() in suffixes:
             found.append(path)
     return found

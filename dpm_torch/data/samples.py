@@ -55,6 +55,13 @@ class Sample:
     # For metrics alone: reads the instances' (n, H, W) true masks. One that has none is blank.
     masks: Callable[[], Tensor] | None = field(default=None, compare=False)
 
+    @staticmethod
+    def with_boxes(path: Path, file_name: str, instances: Sequence[Instance]) -> "Sample":
+        """An example of each class of which it has an instance that is not difficult."""
+        labels = {instance.name for instance in instances if not instance.difficult}
+        others = {instance.name for instance in instances} - labels
+        return Sample(path, file_name, tuple(sorted(labels)), tuple(sorted(others)), tuple(instances))
+
     @property
     def label(self) -> str:
         """The label of a photo that has just one, as a scene has."""

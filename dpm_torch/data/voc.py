@@ -52,17 +52,23 @@ def _with_poses(sample: Sample) -> Sample:
     return replace(sample, labels=tuple(sorted(set(clear))), also_shows=sample.labels + sample.also_shows)
 
 
-def _read_sample(root: Path, stem: str) -> Sample:
-    path = root / "Annotations" / f"{stem}.xml"
+def read_annotation(path: Path) -> tuple[list[Instance], tuple[int, int]]:
+    """An XML file's objects, and the (height, width) that it states, or else zeros."""
     try:
-        instances = tuple(map(_read_instance, ElementTree.parse(path).findall("object")))
-    except (OSError, ElementTree.ParseError, ValueError) as error:
+        tree = ElementTree.parse(path)
+        height, width = (round(float(tree.findtext(f"size/{tag}", "").strip() or 0)) for tag in ("height", "width"))
+        return list(map(_read_instance, tree.findall("object"))), (height, width)
+    except (OSError, ElementTree.ParseError, ValueError, OverflowError) as error:
         raise InputError(f"cannot read the annotation {path}: {error}") from error
-    labels = {instance.name for instance in instances if not instance.difficult}
-    others = {instance.name for instance in instances} - labels
-    file_name, numbered = f"JPEGImages/{stem}.jpg", root / "SegmentationObject" / f"{stem}.png"
-    masks = partial(read_numbered, numbered, len(instances)) if numbered.exists() else None
-    return Sample(root / file_name, file_name, tuple(sorted(labels)), tuple(sorted(others)), instances, masks)
+
+
+def _read_sample(root: Path, stem: str) -> Sample:
+    instances, file_name = read_annotation(root / "Annotations" / f"{stem}.xml")[0], f"JPEGImages/{stem}.jpg"
+    sample, numbered = (
+        Sample.with_boxes(root / file_name, file_name, instances),
+        root / f"SegmentationObject/{stem}.png",
+    )
+    return replace(sample, masks=partial(read_numbered, numbered, len(instances))) if numbered.exists() else sample
 
 
 def _read_instance(element: ElementTree.Element) -> Instance:

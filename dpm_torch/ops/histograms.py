@@ -53,7 +53,7 @@ def _shares(length: int, cell_size: float, device: torch.device) -> _Shares:
 def _votes(pixels: Tensor, columns: list[tuple[Tensor, Tensor, int]]) -> list[tuple[Tensor, Tensor, Tensor]]:
     """Each interior pixel's slot in its row's (bin, cell) table, and its votes for that slot and the next.
 
-    The gradients serve several widths of cell, whose `columns` are `_Shares.before` and `of_pixel`, and the cells' number.
+    The gradients serve several widths of cell, each with its `_Shares.before` and `of_pixel` and its table's width.
     """
     all_gx = pixels[:, :, 1:-1, 2:] - pixels[:, :, 1:-1, :-2]
     all_gy = pixels[:, :, 2:, 1:-1] - pixels[:, :, :-2, 1:-1]

@@ -1,0 +1,152 @@
+"""Users' own boxes, as their tools save them."""
+
+import json
+
+import pytest
+from PIL import Image
+
+from dpm_torch import InputError
+from dpm_torch.data.box_sets import read_coco, read_voc, read_yolo
+
+BOX = 10, 5, 50, 35
+LINE = "1 0.375 0.5 0.5 0.75"
+
+
+def xml(size=(80, 40), corners=(11, 6, 50, 35)):
+    box = "".join(
+        f"<{tag}>{value}</{tag}>" for tag, value in zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True)
+    )
+    stated = f"<filename>stale.jpg</filename><size><width>{size[0]}</width><height>{size[1]}</height></size>"
+    return f"<annotation>{stated}<object><name>mug</name><bndbox>{box}</bndbox></object></annotation>"
+
+
+def coco(*names, **more):
+    images = [{"id": 7 * row, "file_name": name, "width": 80, "height": 40} for row, name in enumerate(names)]
+    boxes = [{"image_id": image["id"], "category_id": 0, "bbox": [10, 5, 40, 30]} | more for image in images]
+    return "\ufeff" + json.dumps({"images": images, "annotations": boxes, "categories": [{"id": 0, "name": "mug"}]})
+
+
+def laid_out(root, files):
+    """None is a photo of 80 x 40, and 6 is one that is stored on its side."""
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            (root / name).write_text(content, "utf-8")
+        else:
+            (exif := Image.Exif())[0x0112] = content or 1
+            Image.new("RGB", (40, 80) if content else (80, 40)).save(root / name, exif=exif)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("read", "files", "train", "test"),
+    [
+        (read_voc, {"é 1.2.JPG": 6, "é 1.2.xml": xml(), "._é 1.2.xml": "", "b.jpg": None}, ["é 1.2.JPG"], []),
+        (
+            read_voc,
+            {f"{s}/a.{k}": v for s in ("train", "valid") for k, v in (("png", None), ("xml", xml((0, 0))))},
+            ["train/a.png"],
+            ["valid/a.png"],
+        ),
+        (
+            read_voc,
+            {
+                "JPEGImages/a.jpg": None,
+                "JPEGImages/b.jpg": None,
+                "SegmentationClass/a.png": None,
+                "Annotations/a.xml": xml(),
+                "Annotations/b.xml": xml(),
+                "ImageSets/Main/val.txt": "b\r\n",
+            },
+            ["JPEGImages/a.jpg"],
+            ["JPEGImages/b.jpg"],
+        ),
+        (
+            read_coco,
+            {"images/a.jpg": 6, "annotations/instances_default.json": coco("C:\\old\\a.jpg"), "notes.json": "[]"},
+            ["images/a.jpg"],
+            [],
+        ),
+        (
+            read_coco,
+            {
+                f"{s}/{k}": v
+                for s in ("train", "test")
+                for k, v in (("a.jpg", None), ("_annotations.coco.json", coco("a.jpg")))
+            },
+            ["train/a.jpg"],
+            ["test/a.jpg"],
+        ),
+        (
+            read_coco,
+            {
+                "train2017/a.jpg": None,
+                "val2017/a.jpg": None,
+                "annotations/instances_train2017.json": coco("a.jpg"),
+                "annotations/instances_val2017.json": coco("a.jpg"),
+            },
+            ["train2017/a.jpg"],
+            ["val2017/a.jpg"],
+        ),
+        (
+            read_coco,
+            {"x/a.jpg": None, "test-tube/a.jpg": None, "a.json": coco("x/a.jpg", "test-tube/a.jpg")},
+            ["x/a.jpg", "test-tube/a.jpg"],
+            [],
+        ),
+        (read_yolo, {"a.jpg": 6, "a.txt": f"\ufeff{LINE}\r\n\r\n", "classes.txt": "cup\nmug\n"}, ["a.jpg"], []),
+        (
+            read_yolo,
+            {
+                "images/train/a.jpg": None,
+                "images/val/a.jpg": None,
+                "labels/train/a.txt": LINE,
+                "labels/val/a.txt": "1 .125 .125 .625 .125 .5 .875",
+                "data.yaml": "names: {1: mug}",
+            },
+            ["images/train/a.jpg"],
+            ["images/val/a.jpg"],
+        ),
+    ],
+)
+def test_each_layout_gives_the_same_box(tmp_path, read, files, train, test):
+    dataset = read(laid_out(tmp_path, files))
+    assert [[sample.file_name for sample in part] for part in (dataset.train, dataset.test)] == [train, test]
+    for sample in dataset.train + dataset.test:
+        assert sample.labels == ("mug",) and [instance.box for instance in sample.instances] == [pytest.approx(BOX)]
+
+
+def test_photos_without_yolo_boxes_are_negatives(tmp_path):
+    files = {"a.jpg": None, "a.txt": LINE, "b.jpg": None, "b.txt": "", "c.jpg": None, "obj.names": "cup\nmug"}
+    assert [sample.labels for sample in read_yolo(laid_out(tmp_path, files)).train] == [("mug",), (), ()]
+
+
+def test_coco_crowds_are_difficult_and_outlines_are_true_masks(tmp_path):
+    text = coco("a.jpg", iscrowd=1, bbox=[-2, 5, 84, 30], segmentation=[[10, 5, 50, 5, 50, 35, 10, 35]])
+    laid_out(tmp_path, {"photos/a.jpg": None, "elsewhere.json": text})
+    [sample] = read_coco(tmp_path / "photos", tmp_path / "elsewhere.json").train
+    assert sample.also_shows == ("mug",) and sample.instances[0].box == (0, 5, 80, 35) and sample.masks().sum() == 1200
+
+
+@pytest.mark.parametrize(
+    ("read", "files", "message"),
+    [
+        (
+            read_voc,
+            {"a.jpg": None, "a.xml": "<a", "b.xml": xml(), "c.jpg": None, "c.xml": xml(corners=(9, 9, 2, 20))},
+            r"(?s)3 of 3.*a\.xml.*b\.xml: there is no photo.*c\.xml.*inverted",
+        ),
+        (read_voc, {"a.jpg": 6, "a.xml": xml((40, 80))}, "for 40 x 80 pixels, but .* 80 x 40 when upright"),
+        (read_voc, {"a.jpg": None, "a.png": None, "a.xml": xml()}, "could mean"),
+        (read_voc, {"a.jpg": None}, "no .xml"),
+        (read_coco, {"a.jpg": None, "a.json": coco("a.jpg")[:-9]}, "a.json as a COCO"),
+        (read_coco, {"a.jpg": None, "a.json": coco("a.jpg", category_id=3)}, "a.jpg: 3 is missing"),
+        (read_coco, {"a.jpg": None, "a.json": coco("a.jpg"), "b.json": coco("a.jpg")}, "dataset.annotations="),
+        (read_yolo, {"a.jpg": None, "a.txt": LINE}, "classes.txt"),
+        (read_yolo, {"a.jpg": None, "a.txt": LINE, "classes.txt": "mug"}, "class 1 has no name"),
+        (read_yolo, {"a.jpg": None, "a.txt": "0 30 20 40 30", "classes.txt": "mug"}, "lies beyond"),
+    ],
+)
+def test_faults_are_named(tmp_path, read, files, message):
+    with pytest.raises(InputError, match=message):
+        read(laid_out(tmp_path, files))
