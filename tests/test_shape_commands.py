@@ -119,7 +119,7 @@ def test_splits_give_a_mean_and_a_spread(home, tmp_path):
         ("task.matching.beta=[]", "beta"),
         ("task.rescoring.blend=2", "blend"),
         ("dataset.classes=[forest]", "no class forest"),
-        ("dataset=ethz", "Applelogos"),
+        ("dataset=voc", "dataset.root="),
     ],
 )
 def test_wrong_settings_are_named(home, tmp_path, argument, message):
