@@ -101,6 +101,11 @@ def test_the_ablations_and_the_papers_recipe_train_other_models(home, tmp_path, 
     assert read_metrics(tmp_path)["ap"] > 0.5 and read_metrics(tmp_path)["mask_iou"] > 0.5
 
 
+def test_a_model_without_parts_has_masks_too(home, tmp_path):
+    run(train, home, *SHAPE, *SHORT, "task.parts=0", f"output_dir={tmp_path}")
+    assert read_metrics(tmp_path)["mask_iou"] > 0.85
+
+
 def test_splits_give_a_mean_and_a_spread(home, tmp_path):
     quick = ["task.parts=0", "task.rounds.parts=[4]", "task.rounds.roots=[]", "task.rounds.grouped=[]"]
     run(train, home, "task=detect", *SHAPE[1:], *quick, "dataset.splits=2", f"output_dir={tmp_path}")

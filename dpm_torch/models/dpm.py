@@ -233,27 +233,30 @@ class DPM(nn.Module):
             batches = in_batches(pieces, self.batch_cells)
             yield numbers, ((torch.tensor(owners, device=self.device), self.pack(own)) for owners, own in batches)
 
-    @torch.no_grad()
     def _candidates(
         self, images: Sequence[Tensor], thresholds: Tensor, limit: int | None, benchmark: bool
     ) -> Iterator[tuple[int, Candidates]]:
         """For each run of images, their number and their placements above the thresholds."""
         lowest = float(thresholds.min())
         for numbers, pyramids in self._pyramids(images, max(_PIECE_CELLS, self.batch_cells)):
-            found = []
-            for owners, scored in ((owners, s) for owners, own in pyramids for s in self.sweep(own, None, lowest)):
-                windows, views = scored.contenders(thresholds[scored.bank.labels], limit)
-                if (
-                    isinstance(scored, ScreenedScores)
-                    and len(windows) > _MOST_SURVIVORS * len(scored.scores) * scored.bank.classes + 1000
-                ):
-                    scored = self.search(scored.pyramid, scored.bank)
-                    windows, views = scored.contenders(thresholds[scored.bank.labels], limit)
-                placed = scored.place(windows, views)
-                if not isinstance(scored, ScreenedScores) and self._tuning.dtype != torch.float32:
-                    placed.scores.copy_(self.rescore(placed))
-                found.append(boxed(placed, windows, owners, thresholds, limit, benchmark))
+            found = [
+                boxed(*self._contenders(scored, thresholds, limit), owners, thresholds, limit, benchmark)
+                for owners, pyramid in pyramids
+                for scored in self.sweep(pyramid, None, lowest)
+            ]
             yield len(numbers), found
+
+    @torch.no_grad()
+    def _contenders(self, scored: RootScores, thresholds: Tensor, limit: int | None) -> tuple[Placements, Tensor]:
+        """The placements that may be above their thresholds, with fp32 scores, and their windows."""
+        bank, screened = scored.bank, isinstance(scored, ScreenedScores)
+        windows, views = scored.contenders(thresholds[bank.labels], limit)
+        if screened and len(windows) > max(_MOST_SURVIVORS * len(scored.scores), 1000) * bank.classes:
+            return self._contenders(self.search(scored.pyramid, bank), thresholds, limit)
+        placed = scored.place(windows, views)
+        if not screened and (self._tuning.dtype != torch.float32 or self.device.type != "cpu"):  # GPUs may use TF32
+            placed.scores.copy_(self.rescore(placed))
+        return placed, windows
 
     def _part_boxes(self, placements: Placements) -> Tensor:
         boxes = placements.part_boxes()
