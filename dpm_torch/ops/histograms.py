@@ -117,7 +117,7 @@ def hog_maps(pixels: Tensor, cells: Sequence[Cell], keep_border: bool = False, c
     }
     for cell, own in zip(usable, cell_histograms(pixels, usable, compiled), strict=False):
         maps[cell] = normalise[compiled](
-            F.pad(own, (1, 1, 1, 1), mode="replicate") if keep_border else own.contiguous()
+            F.pad(own, (1, 1, 1, 1), mode="replicate") if keep_border else own
         )
     return [maps[cell] for cell in cells]
 

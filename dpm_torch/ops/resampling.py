@@ -17,11 +17,15 @@ def round_half_up(value: float) -> int:
 def mix_rows(maps: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """(B, H, W) -> (B, h, W), where output row i is the sum over t of `weights[i, t]` times input row `rows[i, t]`."""
     batch, height, width = maps.shape
-    if batch > 1:
-        rows = (rows + torch.arange(0, batch * height, height, device=maps.device)[:, None, None]).flatten(0, 1)
-        weights = weights.repeat(batch, 1)
-    mixed = F.embedding_bag(rows, maps.reshape(-1, width), per_sample_weights=weights, mode="sum")
+    rows, weights, starts = _bags(rows, weights, batch, height)
+    mixed = F.embedding_bag(rows, maps.reshape(-1, width), starts, per_sample_weights=weights, mode="sum")
     return mixed.view(batch, -1, width)
+
+
+@functools.lru_cache(maxsize=4096)  # by the tensors' identity, which their own caches keep
+def _bags(rows: Tensor, weights: Tensor, batch: int, height: int) -> tuple[Tensor, Tensor, Tensor]:
+    every = (rows + torch.arange(0, batch * height, height, device=rows.device)[:, None, None]).flatten()
+    return every, weights.flatten().repeat(batch), torch.arange(0, len(every), rows.shape[1], device=rows.device)
 
 
 @functools.lru_cache(maxsize=2048)
