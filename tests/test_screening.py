@@ -147,7 +147,7 @@ def test_a_batch_waits_and_convolves_no_more_often_than_one_photo(model, photos,
         with Counter() as counter:
             found = model([image] * size, -1.0)
         counts.append((counter.waits, counter.convolutions))
-    assert len(found[5]["scores"]) and counts[0] == counts[1] and counts[0][1] == 4
+    assert len(found[5]["scores"]) and counts[0] == counts[1] and counts[0][1] == 3
 
 
 @torch.no_grad()

@@ -67,8 +67,8 @@ class Canvas:
     slots: list[tuple[int, int, int, int]]  # the same (y, x, h, w), on the host
     margin: Size  # of padding, before and after each map
     overhang: Size  # the rows and columns after the last tiles, for the zeros that fill up a filter
-    blank: Size  # the corner of a tile of padding that is one cell wider than the largest filter
-    shelves: list[int]  # the first row of each row of tiles
+    blank: Size  # on the parts' canvas, the corner of a tile of padding that is one cell wider than the largest filter
+    shelves: list[int]  # without margins, the first row of each row of tiles
 
     def lines(self, axis: int, levels: Tensor, positions: Tensor, reach: int) -> Tensor:
         """The canvas's rows (axis 0) or columns for `positions` on `levels`, held within `reach` cells before a map.
@@ -84,6 +84,7 @@ class Pyramid:
 
     roots: Canvas
     parts: Canvas
+    features: Tensor  # With padding, the parts' canvas is its first rows and the roots' its last, and they share maps.
     images: Tensor  # (L,): the image that each level belongs to
     ranks: Tensor  # (L,): its place among that image's levels
     strides: Tensor  # (L, 2)
@@ -104,11 +105,18 @@ def pack(
     """Lay out levels on `outside`'s device, for filters up to the given sizes that reach `padding` cells into it."""
     levels = [level for image in images for level in image.levels]
     device = outside.device
+    root_maps, part_maps = [level.roots for level in levels], [level.parts for level in levels]
+    if any(padding):
+        size = max(root_size[0], part_size[0]), max(root_size[1], part_size[1])
+        beyond = even(max(overhang[0], radius + 2)), even(max(overhang[1], radius + 2))
+        whole, [parts, roots] = _paint([part_maps, root_maps], outside, padding, size, beyond)
+    else:
+        _, [roots] = _paint([root_maps], outside, padding, root_size, overhang)
+        whole, [parts] = _paint([part_maps], outside, padding, part_size, (0, 0))
     return Pyramid(
-        roots=_paint([level.roots for level in levels], outside, padding, root_size, overhang),
-        parts=_paint(
-            [level.parts for level in levels], outside, padding, part_size, (even(radius + 2) * any(padding),) * 2
-        ),
+        roots=roots,
+        parts=parts,
+        features=whole,
         images=torch.tensor([i for i, image in enumerate(images) for _ in image.levels], device=device),
         ranks=torch.tensor([rank for image in images for rank in range(len(image.levels))], device=device),
         strides=torch.tensor([level.stride for level in levels], dtype=torch.float, device=device),
@@ -122,30 +130,48 @@ def even(value: int) -> int:
     return value + value % 2
 
 
-def _paint(maps: Sequence[Tensor], outside: Tensor, padding: Size, size: Size, overhang: Size) -> Canvas:
+def _paint(
+    groups: Sequence[Sequence[Tensor]], outside: Tensor, padding: Size, size: Size, overhang: Size
+) -> tuple[Tensor, list[Canvas]]:
+    """A canvas for each of one or two groups of maps, as rows of one tensor. The last group's maps come last."""
     top, left = (even(min(reach, side + 1)) for reach, side in zip(padding, size, strict=True))
+    later = {id(m): m for m in groups[-1]}
+    maps = {id(m): m for m in groups[0] if id(m) not in later} | later
     # A tile has its margin in front. The one behind is the next tile's, or the canvas's own.
-    tiles = [*((top + m.shape[0], left + m.shape[1]) for m in maps), (size[0], size[1] + 1)]
-    (height, width), [*corners, blank] = shelve([(even(h), even(w)) for h, w in tiles] if top + left else tiles)
-    up, back = map(even, overhang) if top + left else (0, 0)  # parts move beyond the first tiles too
+    tiles = [(size[0], size[1] + 1), *((top + m.shape[0], left + m.shape[1]) for m in maps.values())]
+    tiles = [(even(h), even(w)) for h, w in tiles] if top + left else tiles
+    (height, width), [blank, *corners] = shelve(tiles, len(tiles) - len(later) if len(groups) > 1 else 0)
+    up, back = overhang if top + left else (0, 0)  # parts move beyond the first tiles too
     features = outside.expand(up + height + top + overhang[0], back + width + left + overhang[1], -1).clone()
-    slots = [(up + y + top, back + x + left, m.shape[0], m.shape[1]) for (y, x), m in zip(corners, maps, strict=True)]
-    for (y, x, h, w), m in zip(slots, maps, strict=True):
-        features[y : y + h, x : x + w] = m
-    table, shelves = torch.tensor(slots, device=outside.device), sorted({y for y, _ in [*corners, blank]})
-    return Canvas(
-        features, table[:, :2], table[:, 2:], slots, (top, left), overhang, (up + blank[0], back + blank[1]), shelves
-    )
+    places = {key: (up + y + top, back + x + left) for key, (y, x) in zip(maps, corners, strict=True)}
+    for (y, x), m in zip(places.values(), maps.values(), strict=True):
+        features[y : y + m.shape[0], x : x + m.shape[1]] = m
+
+    def canvas(group: Sequence[Tensor]) -> Canvas:
+        start = 0 if group is groups[0] else min(places[id(m)][0] for m in group) - top
+        slots = [(places[id(m)][0] - start, places[id(m)][1], m.shape[0], m.shape[1]) for m in group]
+        end = max(up + blank[0] + size[0], *(y + h for y, _, h, _ in slots)) + top + overhang[0]
+        rows = features[start:] if group is groups[-1] else features[:end]
+        table, shelves = torch.tensor(slots, device=outside.device), sorted({y for y, _ in [*corners, blank]})
+        return Canvas(
+            rows, table[:, :2], table[:, 2:], slots, (top, left), overhang, (up + blank[0], back + blank[1]), shelves
+        )
+
+    return features, list(map(canvas, groups))
 
 
-def shelve(tiles: Sequence[Size]) -> tuple[Size, list[Size]]:
-    """A small canvas for rectangles, and their corners on it: first fit on shelves, tallest first."""
-    order = sorted(range(len(tiles)), key=lambda i: tiles[i], reverse=True)
+def shelve(tiles: Sequence[Size], first: int = 0) -> tuple[Size, list[Size]]:
+    """A small canvas for rectangles, and their corners on it: first fit on shelves, tallest first.
+
+    The `first` tiles have the top shelves to themselves.
+    """
+    order = sorted(range(len(tiles)), key=lambda i: (i < first, tiles[i]), reverse=True)
 
     def fill(width: int) -> tuple[Size, list[Size]]:
         corners, height = [(0, 0)] * len(tiles), 0
         shelves: list[list[int]] = []  # each one's top, and how much of its width is used
-        for i in order:
+        for placed, i in enumerate(order):
+            shelves = [] if placed == first else shelves
             shelf = next((shelf for shelf in shelves if shelf[1] + tiles[i][1] <= width), None)
             if shelf is None:
                 shelves.append(shelf := [height, 0])

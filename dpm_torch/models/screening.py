@@ -84,10 +84,9 @@ class Screen:
         count = next(own for own in _DIRECTIONS if self.losses[min(own, len(self.losses)) - 1] < _MAX_LOSS * slack)
         count = min(count, len(self.losses))
         projection = self.projection[:count].to(tuning.dtype)
-        roots, parts = (
-            F.conv2d(canvas.features[None].permute(0, 3, 1, 2).to(tuning.dtype), projection)
-            for canvas in (pyramid.roots, pyramid.parts)
-        )
+        whole = F.conv2d(pyramid.features[None].permute(0, 3, 1, 2).to(tuning.dtype), projection)
+        roots = whole[:, :, len(pyramid.features) - len(pyramid.roots.features) :]
+        parts = whole[:, :, : len(pyramid.parts.features) - BLOCK + 1]
         for bank, own in zip(self.banks, self.reduced, strict=True):
             lattice, corners = Lattice.of(pyramid, bank, PlacementRule()), pyramid.parts.corners
             tiles = F.conv2d(roots, own.tiles[:, :count].to(tuning.dtype), dilation=BLOCK)[0].permute(1, 2, 0)

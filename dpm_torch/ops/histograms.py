@@ -116,9 +116,7 @@ def hog_maps(pixels: Tensor, cells: Sequence[Cell], keep_border: bool = False, c
         cell: pixels.new_zeros(batch, max(h, 0), max(w, 0), 32) for cell, (h, w) in shapes.items() if cell not in usable
     }
     for cell, own in zip(usable, cell_histograms(pixels, usable, compiled), strict=False):
-        maps[cell] = normalise[compiled](
-            F.pad(own, (1, 1, 1, 1), mode="replicate") if keep_border else own
-        )
+        maps[cell] = normalise[compiled](F.pad(own, (1, 1, 1, 1), mode="replicate") if keep_border else own)
     return [maps[cell] for cell in cells]
 
 
