@@ -101,6 +101,12 @@ def test_the_ablations_and_the_papers_recipe_train_other_models(home, tmp_path, 
     assert read_metrics(tmp_path)["ap"] > 0.5 and read_metrics(tmp_path)["mask_iou"] > 0.5
 
 
+def test_filters_count_for_the_share_of_photos_that_they_saw(home, tmp_path):
+    run(train, home, *AGAIN, "task.bags=3", "task.bag_photos=1", f"output_dir={tmp_path}")
+    blends = [dpm_torch.load(own / "model.safetensors").rescoring.blend for own in (tmp_path, home / "runs/shape")]
+    assert blends[0] in (0.5 * 3 / 12, 0.5 * 4 / 12) and blends[1] == 0.5
+
+
 def test_a_model_without_parts_has_masks_too(home, tmp_path):
     run(train, home, *SHAPE, *SHORT, "task.parts=0", f"output_dir={tmp_path}")
     assert read_metrics(tmp_path)["mask_iou"] > 0.85

@@ -25,7 +25,7 @@ bags: 600  # the most positive bags of a class, and the most negative ones
 
 rescoring:
   shortlist: -0.9  # the windows that the DPM scores above this get a new score
-  blend: 0.5  # the masked filters' share of it; the rest is the DPM's
+  blend: 0.5  # the masked filters' share of it, times the share of the photos searched for bags; the rest is the DPM's
   support: 0.7  # the weight of a further term: how well the box of some segment fits the window
 
 refine: true  # false: a pixel mask is just the chosen groups

@@ -9,6 +9,8 @@ task:
     kernel: norm
     prototypes: [10, 20, 40]
     start: random
+  bag_photos: 1000000
+  bags: 2000
   rescoring:
     blend: 1.0
     support: 0

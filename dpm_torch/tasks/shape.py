@@ -1,7 +1,7 @@
 """Learning objects' masks from their boxes (Monroy and Ommer 2012). Nothing here reads a true mask."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -70,9 +70,12 @@ def train_shapes(samples: Sequence[Sample], dpm: DPM, settings: ShapeSettings, r
     samples = [samples[row] for row in torch.randperm(len(samples), generator=generator).tolist()]
     dpm.trained_on = torch.cat([dpm.trained_on, fingerprints(samples)]).unique()
     priors = _learn_priors(samples, dpm, segmenter, settings.grouping) if settings.refine else []
-    model = ShapeModel(dpm, priors, settings.grouping, settings.rescoring)
+    photos = _bag_photos(samples, dpm.classes, settings)
+    # Filters that have met few of the DPM's mistakes score new ones too high, and so count for less.
+    rescoring = replace(settings.rescoring, blend=settings.rescoring.blend * len(photos) / len(samples))
+    model = ShapeModel(dpm, priors, settings.grouping, rescoring)
     model.segmenter = segmenter
-    bags = _make_bags(samples, _find_examples(samples, model, settings), model)
+    bags = _make_bags(samples, _find_examples(samples, photos, model, settings.bags), model)
 
     filters: dict[int, MaskedFilters] = {}
     for label, name in enumerate(progress(dpm.classes, "masked filters", unit="classes")):
@@ -112,15 +115,19 @@ def _learn_priors(samples: Sequence[Sample], dpm: DPM, segmenter: SegmentCache, 
     return priors
 
 
-def _find_examples(samples: Sequence[Sample], model: ShapeModel, settings: ShapeSettings) -> _Examples:
-    """The DPM's best window on each box, and its worst mistakes: the windows that the masked filters will be shown."""
-    dpm, room = model.dpm, dict.fromkeys(model.classes, settings.bags)
-    photos = []
+def _bag_photos(samples: Sequence[Sample], classes: Sequence[str], settings: ShapeSettings) -> list[int]:
+    """The first `bag_photos`, and further ones while a class lacks positives."""
+    photos, room = [], dict.fromkeys(classes, settings.bags)
     for photo, sample in enumerate(samples):
         if photo < settings.bag_photos or any(room[name] > 0 for name in sample.labels):
             photos.append(photo)
             room |= {name: room[name] - 1 for name in sample.labels}
+    return photos
 
+
+def _find_examples(samples: Sequence[Sample], photos: list[int], model: ShapeModel, most: int) -> _Examples:
+    """The DPM's best window on each box, and its worst mistakes: the windows that the masked filters will be shown."""
+    dpm = model.dpm
     kept: list[_Examples] = []
     for rows, images in photo_batches([samples[photo].path for photo in photos], "windows"):
         searched = dpm.candidates(images, torch.full_like(dpm.thresholds, -torch.inf), _SEARCHED)
@@ -141,7 +148,7 @@ def _find_examples(samples: Sequence[Sample], model: ShapeModel, settings: Shape
                 kept.append(_Examples(**vars(own) | known | {"features": own.features.half()}))
         examples = _Examples.joined(kept)
         positives, negatives = examples[examples.signs > 0], examples[examples.signs < 0].best_first()
-        kept = [own[own.ranks() < settings.bags] for own in (positives, negatives)]
+        kept = [own[own.ranks() < most] for own in (positives, negatives)]
     return _Examples.joined(kept)
 
 
