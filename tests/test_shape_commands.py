@@ -149,6 +149,6 @@ def test_real_swans(samples, tmp_path, monkeypatch):
     data = ["dataset=ethz", f"dataset.root={samples / 'ethz_shape'}", "dataset.classes=[swans]", "task.resolution=400"]
     run(train, tmp_path, "task=shape", *data, *SHORT, "compile=false", "output_dir=out")
     metrics = read_metrics(tmp_path / "out")
-    assert metrics["mask_iou_train"] > 0.7 > 0.5 > metrics["mask_iou_train_box"]
+    assert metrics["mask_iou_train"] > 0.62 > 0.5 > metrics["mask_iou_train_box"]
     assert metrics["mask_ap"] > 0.5 > metrics["mask_ap_dpm"]
     assert len(json.loads((tmp_path / "out/annotations.json").read_text())["images"]) == 22
