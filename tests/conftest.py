@@ -8,9 +8,13 @@ SHARED = Path(__file__).parents[2] / "shared"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
 
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
 def _shared(folder):
     if not (SHARED / folder).is_dir():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {SHARED / folder}")
+        unavailable(f"needs {SHARED / folder}")
     return SHARED / folder
 
 

@@ -7,6 +7,7 @@ from PIL import Image
 
 from dpm_torch import InputError
 from dpm_torch.data.box_sets import read_coco, read_voc, read_yolo
+from dpm_torch.errors import require_none
 
 BOX = 10, 5, 50, 35
 LINE = "1 0.375 0.5 0.5 0.75"
@@ -134,13 +135,15 @@ def test_coco_crowds_are_difficult_and_outlines_are_true_masks(tmp_path):
         (
             read_voc,
             {"a.jpg": None, "a.xml": "<a", "b.xml": xml(), "c.jpg": None, "c.xml": xml(corners=(9, 9, 2, 20))},
-            r"(?s)3 of 3.*a\.xml.*b\.xml: there is no photo.*c\.xml.*inverted",
+            r"(?s)a\.xml.*b\.xml: there is no photo.*c\.xml.*inverted",
         ),
-        (read_voc, {"a.jpg": 6, "a.xml": xml((40, 80))}, "for 40 x 80 pixels, but .* 80 x 40 when upright"),
+        (read_voc, {"a.jpg": None, "a.xml": xml((40, 80))}, "for 40 x 80 pixels, but .* 80 x 40 when upright"),
+        (read_voc, {"a.jpg": 6, "a.xml": xml((160, 80))}, "for 160 x 80 pixels"),
         (read_voc, {"a.jpg": None, "a.png": None, "a.xml": xml()}, "could mean"),
         (read_voc, {"a.jpg": None}, "no .xml"),
+        (read_voc, {"x/a.jpg": None, "x/a.xml": xml(), "y/a.xml": xml()}, "y/a.xml: there is no photo"),
         (read_coco, {"a.jpg": None, "a.json": coco("a.jpg")[:-9]}, "a.json as a COCO"),
-        (read_coco, {"a.jpg": None, "a.json": coco("a.jpg", category_id=3)}, "a.jpg: 3 is missing"),
+        (read_coco, {"a.jpg": None, "a.json": coco("a.jpg", category_id=3)}, "a.jpg: '3' is missing"),
         (read_coco, {"a.jpg": None, "a.json": coco("a.jpg"), "b.json": coco("a.jpg")}, "dataset.annotations="),
         (read_yolo, {"a.jpg": None, "a.txt": LINE}, "classes.txt"),
         (read_yolo, {"a.jpg": None, "a.txt": LINE, "classes.txt": "mug"}, "class 1 has no name"),
@@ -149,4 +152,4 @@ def test_coco_crowds_are_difficult_and_outlines_are_true_masks(tmp_path):
 )
 def test_faults_are_named(tmp_path, read, files, message):
     with pytest.raises(InputError, match=message):
-        read(laid_out(tmp_path, files))
+        require_none(read(laid_out(tmp_path, files)).faults, "")

@@ -46,7 +46,7 @@ def demo(home):
 
 def test_the_demo_learns_and_leaves_its_files(trained):
     files = {"config.yaml", "metrics.json", "model.safetensors", "predictions.csv", "tensorboard"}
-    files.add("checkpoint.safetensors")
+    files |= {"checkpoint.safetensors", "report.html", ".dpm_torch"}
     assert {path.name for path in trained.iterdir()} == files
     metrics, rows = read_metrics(trained), read_rows(trained)
     assert min(metrics["accuracy"], metrics["accuracy/dpm"], metrics["accuracy/sp"], metrics["accuracy/road"]) > 0.85
@@ -180,7 +180,18 @@ def test_someone_elses_config_is_not_overwritten(tmp_path):
         (["task.svm.cost=0"], "cost must be above 0"),
         (["task.baselines=[sift]"], "among hog"),
         (["device=toaster"], "device=toaster"),
-        (["trainer.devices=2"], "one process"),
+        (["trainer.devices=0"], "trainer.devices.*from 1"),
+        (["task=sceen"], "no task=sceen. The choices are: detect, localize, scene, shape"),
+        (["dataset=voc2007"], "The choices are: .*pascal07_6x2"),
+        (["features=sift"], "The choices are: dinov2, hog, resnet"),
+        (["task=detect", "task.prats=2"], "Did you mean task.parts. task takes: name, components, mirrored"),
+        (["outputdir=x"], "Did you mean output_dir"),
+        (["photos"], "key=value"),
+        (["task.radius=500"], "radius must be from 0 to 32"),
+        (["task.baselines=[probe]"], "needs features=resnet"),
+        (["export=[xml]"], "any of voc, yolo, png"),
+        (["task=localize", "export=png"], "needs a job that writes masks"),
+        (["dataset=folder", "dataset.root=.", "cache_dir=here"], "lies in the data's folder"),
     ],
 )
 def test_wrong_settings_are_named(home, tmp_path, arguments, message):
@@ -199,7 +210,8 @@ def test_every_config_composes(path):
     if path.stem in ("best_segments", "segment_windows", "dot_product"):
         task, kind = "shape", ShapeSettings
     config = composed(f"task={task}", f"{path.parent.name}={path.stem}")
-    assert as_settings(kind, config.task).parts == (int(path.stem[6:]) if path.stem.startswith("parts_") else 8)
+    usual = 4 if path.stem in ("resnet", "dinov2") else 8
+    assert as_settings(kind, config.task).parts == (int(path.stem[6:]) if path.stem.startswith("parts_") else usual)
     assert config.dataset.name == (path.stem if path.parent.name == "dataset" else "demo")
 
 

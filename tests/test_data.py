@@ -10,7 +10,7 @@ from PIL import Image
 from dpm_torch import InputError, read_image
 from dpm_torch.data.demo import draw_scene
 from dpm_torch.data.folders import read_folders
-from dpm_torch.data.images import check_photos, find_images
+from dpm_torch.data.images import find_images, photo_fault
 from dpm_torch.data.mit67 import read_mit67
 from dpm_torch.data.splits import hold_out
 from dpm_torch.data.writers import write_predictions
@@ -46,12 +46,12 @@ def test_transparent_pixels_are_white(tmp_path):
     assert read_image(tmp_path / "clear.png").eq(255).all()
 
 
-def test_bad_photos_are_listed_together(tmp_path):
+def test_each_bad_photo_has_its_cause(tmp_path):
     draw_scene("road", random.Random(0)).save(tmp_path / "good.jpg")
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "good.jpg").read_bytes()[:3000])
     (tmp_path / "text.jpg").write_text("not a photo")
-    with pytest.raises(InputError, match=r"(?s)3 of 4.*cut.jpg.*truncated.*text.jpg.*gone.jpg"):
-        check_photos([tmp_path / f"{name}.jpg" for name in ("good", "cut", "text", "gone")])
+    good, cut, text, gone = (photo_fault(tmp_path / f"{name}.jpg") for name in ("good", "cut", "text", "gone"))
+    assert good is None and "cut.jpg: image file is truncated" in cut and "text.jpg" in text and "No such file" in gone
 
 
 def test_class_folders_ignore_stray_files(tmp_path):

@@ -19,6 +19,7 @@ from dpm_torch.ops.boxes import clip_boxes, iou, nms, predict_boxes, prediction_
 from dpm_torch.training.calibration import fit_box_prediction
 from dpm_torch.training.mining import Positive, Problem, avoid_objects, place_positives
 from dpm_torch.training.targets import cut_out, warped_features
+from dpm_torch.training.team import Team
 from dpm_torch.training.whitening import Background, Whitener
 
 
@@ -118,7 +119,7 @@ def test_a_positive_keeps_its_given_view():
     model = DPM(["a"], [random_component(mirrored=True)], HOG(), SlidingLayout(2))
     levels, rule = model.levels(random_image()), PlacementRule()
     positives = [Positive(0, 0, twin=twin) for twin in (False, True, None)]
-    [(_, placed)] = place_positives(model, Problem(lambda _: levels, positives, None, rule, rule, []), 0)
+    [(_, placed)] = place_positives(model, Problem(lambda _: levels, positives, None, rule, rule, []), 0, Team())
     assert placed.views[:2].tolist() == [0, 1] and placed.scores[2] == placed.scores[:2].max()
 
 
@@ -126,9 +127,9 @@ def test_a_cutout_keeps_every_level_on_which_a_root_can_overlap():
     layout, roots, size = SlidingLayout(4, stretches=(0.8, 1.25)), [(4, 7), (6, 5)], (170, 200)
     kept = dropped = 0
     for box in clip_boxes(random_boxes(30, 110), torch.tensor(size)).tolist():
-        rows, columns, own, plans = cut_out(size, box, roots, layout, 0.7)
-        shape = torch.tensor([rows.stop - rows.start, columns.stop - columns.start])
-        assert own[0] + columns.start == box[0] and own[3] + rows.start == box[3]
+        (left, top, right, bottom), own, plans = cut_out(size, box, roots, layout, 0.7)
+        shape = torch.tensor([bottom - top, right - left])
+        assert own[0] + left == box[0] and own[3] + top == box[3]
         for plan, root in itertools.product(layout.plan(shape.tolist()), roots):
             cells = torch.cartesian_prod(*(torch.arange(-1, side) for side in plan.roots.shape))
             windows = cell_boxes(cells, torch.tensor(root), torch.tensor(plan.stride))

@@ -6,6 +6,7 @@ from models import random_image
 from PIL import Image
 
 from dpm_torch import read_image
+from dpm_torch.cache import Cache
 from dpm_torch.features.cache import PyramidCache
 from dpm_torch.features.extractors import HOG, Extractor
 from dpm_torch.features.gist import gist
@@ -48,7 +49,7 @@ def test_the_cache_is_keyed_by_content_and_settings(tmp_path):
             reads.append(path.name)
             return read_image(path)
 
-        return PyramidCache(tmp_path / "cache", HOG(keep_border), layout, read)[path]
+        return PyramidCache(Cache(tmp_path / "cache", 1e9), HOG(keep_border), layout, read)[path]
 
     def save(name, image):
         Image.fromarray(image.permute(1, 2, 0).numpy()).save(tmp_path / name)
@@ -61,7 +62,7 @@ def test_the_cache_is_keyed_by_content_and_settings(tmp_path):
     torch.testing.assert_close(cached(save("copy.png", image)), first, atol=0, rtol=0)
     assert reads == ["a.png"]
 
-    [entry] = (tmp_path / "cache").rglob("*.safetensors")
+    [entry] = (tmp_path / "cache").glob("*/*/*")
     entry.write_bytes(entry.read_bytes()[:500])
     torch.testing.assert_close(cached(tmp_path / "a.png"), first, atol=0, rtol=0)
     cached(tmp_path / "a.png", FittedLayout(root_size=7))

@@ -1,13 +1,15 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
 from models import random_image
 
+from dpm_torch.cache import Cache
 from dpm_torch.grouping import segments as segments_module
 from dpm_torch.grouping.cuts import connected_pieces, parametric_cuts
 from dpm_torch.grouping.groups import Grouping, density_map, group, mean_shift
-from dpm_torch.grouping.segments import SegmentCache, Segments, segment
+from dpm_torch.grouping.segments import Segments, cached_segment, segment
 from dpm_torch.metrics.masks import mask_iou
 
 CHAIN = torch.tensor([[0, 1, 2, 3], [1, 2, 3, 4]])
@@ -63,10 +65,10 @@ def test_any_photo_has_segments_and_groups(size):
 def test_the_cache_goes_by_pixels_and_mends_itself(tmp_path, monkeypatch):
     calls = []
     monkeypatch.setattr(segments_module, "segment", lambda image: calls.append(1) or STRIPES)
-    image, cache = random_image(), SegmentCache(tmp_path)
+    image, cache = random_image(), partial(cached_segment, Cache(tmp_path, 1e9))
     for own in image, image.clone():
         torch.testing.assert_close(tuple(cache(own)), tuple(STRIPES))
-    [entry] = cache.folder.iterdir()
+    [entry] = tmp_path.glob("*/*/*")
     assert len(calls) == 1
     entry.write_bytes(entry.read_bytes()[:-9])
     for own in image, image.flip(2), image:

@@ -59,8 +59,8 @@ def true_objective(model, problem, svm):
 def test_mining_converges_on_the_objective_over_every_window(device):
     model, problem = random_problem(device)
     start = true_objective(model, problem, settings())
-    svm = LatentSVM(model, problem, settings(), "test")
-    fit(svm, rounds=25)
+    svm = LatentSVM(model, problem, settings(), rounds=25)
+    fit(svm)
     reached = true_objective(model, problem, settings())
     assert reached < start / 10
     assert svm.summary["objective"] == pytest.approx(reached, rel=0.01)
@@ -71,8 +71,8 @@ def test_mining_converges_on_the_objective_over_every_window(device):
 
 def test_the_cache_stays_bounded():
     model, problem = random_problem("cpu")
-    svm = LatentSVM(model, problem, settings(cache_size=10), "test")
-    fit(svm, rounds=3)
+    svm = LatentSVM(model, problem, settings(cache_size=10), rounds=3)
+    fit(svm)
     assert svm.summary["mined_negatives"] > 20 >= svm.summary["cached_negatives"]
 
 
@@ -82,8 +82,7 @@ def test_a_waiting_cache_keeps_its_hardest_negatives():
     for rows in torch.arange(60).split(20):
         features = torch.rand(20, len(component.weights().flat()))
         cache.add_negatives(0, Vectors(features, rows, rows, scores[rows], torch.zeros(20)))
-        cache.keep_hardest()
-    assert cache.floors == {0: 50}
+    assert cache.floors == {0: pytest.approx(50)}
     assert sorted(scores[cache.blocks()[0].examples].tolist()) == list(range(50, 60))
 
 
@@ -101,9 +100,9 @@ def test_a_detector_learns_from_boxes():
     pyramids, negatives = [model.levels(image) for image in images], torch.arange(16)[:, None] >= 10
     rules = PlacementRule(min_box_overlap=0.6), PlacementRule()
     svm = LatentSVM(
-        model, Problem(pyramids.__getitem__, positives, negatives, *rules, [torch.arange(10, 16)]), settings(), ""
+        model, Problem(pyramids.__getitem__, positives, negatives, *rules, [torch.arange(10, 16)]), settings(), 4
     )
-    fit(svm, rounds=4)
+    fit(svm)
     assert svm.summary["positives"] == 10  # no window fits the thin box
     image, box = picture(True)
     assert iou(model([image])[0]["boxes"][0], torch.tensor(box)) > 0.5

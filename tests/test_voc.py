@@ -4,7 +4,6 @@ import pytest
 import torch
 from voc import write_voc
 
-from dpm_torch import InputError
 from dpm_torch.data.samples import Instance
 from dpm_torch.data.voc import read_pascal07, read_pascal07_subset
 from dpm_torch.tasks.detection_evaluation import evaluate_detections
@@ -44,8 +43,8 @@ def test_boxes_become_half_open_and_parts_are_not_objects(tmp_path):
 )
 def test_a_bad_annotation_is_named(tmp_path, text, cause):
     write_voc(tmp_path, {"bad": text})
-    with pytest.raises(InputError, match=rf"bad\.xml.*{cause}"):
-        read_pascal07(tmp_path)
+    [fault] = read_pascal07(tmp_path).faults
+    assert "bad.xml" in fault and cause in fault
 
 
 def test_the_6x2_lists_are_the_published_ones(samples):

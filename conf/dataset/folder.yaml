@@ -1,7 +1,10 @@
 # Your own photos. The other data sets take the same keys.
 name: folder
 root: null  # one folder a class, or train/ and test/ (or val/) that hold them
-annotations: null  # for dataset=coco: its file, if that lies elsewhere or there are several
+annotations: null  # the COCO file, or the folder of VOC or YOLO files, if that lies elsewhere or there are several
+min_score: null  # COCO and VOC boxes that have a lower score are neither positives nor negatives
+skip_bad: false  # true leaves out the photos and annotations that cannot be read; false lists them and stops
+download: false  # true fetches a public set into its folder, if that is empty
 classes: null  # [a,b] picks some
 hold_out: null  # test on this share of the training photos; null: the set's own test photos, or else 0.2
 test_every: 1  # 4 tests on a fixed quarter of the set's own test photos

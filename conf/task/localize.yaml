@@ -11,12 +11,14 @@ discovery:
 min_image_overlap: 0.4  # from whole images: the share of the photo that the first roots cover
 refinements: 0  # trainings on the last stage's boxes
 edge_energy: 0.98  # each stage's boxes are cropped to this share of their edges
+instances: 1  # the most boxes of a label in a photo; all but the first must score above the class's threshold
 test: null  # whether to score the detectors on the test photos (Table 5); null: in evaluate, but not on pascal07_all
 
 components: 1
 mirrored: true  # <class>-left and <class>-right share a model; other labels learn which way each object faces
 parts: 8
 part_size: 6
+cell_size: 8
 radius: 4
 padding: 4
 levels_per_octave:
@@ -27,8 +29,11 @@ stretches: [0.75, 1.0, 1.33]
 resolution: 400
 min_overlap: 0.65
 predict_boxes: true
+threshold: null
 
 negative_photos: 300
+negative_overlap: 0.3
+mine_positives: false
 rounds:
   warped: []
   grouped: []

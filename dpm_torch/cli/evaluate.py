@@ -8,12 +8,24 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 from torch.utils.tensorboard import SummaryWriter
 
-from dpm_torch.cli.program import RUNS, as_paths, choose_device, output_folder, run_program, tune
+from dpm_torch.cli.datasets import checked, fetch_dataset
+from dpm_torch.cli.program import (
+    RUNS,
+    as_paths,
+    choose_device,
+    chosen_exports,
+    open_cache,
+    output_folder,
+    run_program,
+    tune,
+    use_cache,
+)
 from dpm_torch.cli.runs import RESULTS, claim, newest_model
 from dpm_torch.cli.tasks import TASKS
-from dpm_torch.data.images import check_photos
 from dpm_torch.errors import InputError, require
 from dpm_torch.models.saving import bundled_models, load
+from dpm_torch.tasks.output import Output
+from dpm_torch.training.team import Team
 
 
 def evaluate(config: DictConfig) -> None:
@@ -25,8 +37,11 @@ def evaluate(config: DictConfig) -> None:
     require(isinstance(model, kind.models), f"{names} is not a model for task={config.task.name}")
     print(f"Evaluating {names}{origin}")
     model.to(choose_device(config.device))
+    use_cache(model, open_cache(config))
+    fetch_dataset(config, Team())
     task = kind(config)
-    check_photos([sample.path for sample in task.scored_photos])
+    exports = chosen_exports(config, task.writes_boxes, task.writes_masks)
+    task.dataset = checked(task.dataset, task.scored_photos, config.dataset.skip_bad, Team())
     tune(model, config, len(task.scored_photos), task.scores_to_repay_compiling)
 
     sources = [str(path.resolve() if path.exists() else path) for path in paths]
@@ -35,7 +50,7 @@ def evaluate(config: DictConfig) -> None:
     claim(folder, config, RESULTS)
     with SummaryWriter(str(folder / "tensorboard")) as writer:
         require(task.scored_photos, f"{task.dataset.name} has no test photos")
-        task.evaluate(model, folder, writer)
+        task.report(model, Output(folder, exports), writer)
 
 
 def _choose_model(config: DictConfig) -> tuple[list[Path], str]:
@@ -46,6 +61,10 @@ def _choose_model(config: DictConfig) -> tuple[list[Path], str]:
         return [path], ", the newest run of this task and data set"
     if config.task.name == "localize" and not config.task.ignore_pose and config.dataset.name in bundled_models():
         return [Path(config.dataset.name)], ", the bundled model"
+    detectors = [name for name in bundled_models() if not name.startswith("pascal07")]
+    names = list(config.dataset.classes or detectors)
+    if config.task.name in ("detect", "shape") and config.dataset.name == "pascal07" and set(names) <= set(detectors):
+        return list(map(Path, names)), ", the bundled models"
     program = "python train.py" if Path(sys.argv[0]).suffix == ".py" else "dpm-train"
     same = [own for own in HydraConfig.get().overrides.task if own.startswith(("dataset.", "ablation=", "task.ignore"))]
     command = shlex.join([f"task={config.task.name}", f"dataset={config.dataset.name}", *same])

@@ -2,13 +2,15 @@
 
 from omegaconf import DictConfig
 
-from dpm_torch.cli.program import as_path, as_paths, choose_device, output_folder, run_program, tune
-from dpm_torch.cli.runs import claim
+from dpm_torch.cli.program import as_path, as_paths, choose_device, chosen_exports, output_folder, run_program, tune
+from dpm_torch.cli.runs import RESULTS, claim
 from dpm_torch.data.images import find_images
-from dpm_torch.errors import InputError
+from dpm_torch.errors import InputError, require_within
 from dpm_torch.models.saving import load
 from dpm_torch.models.scene import SceneClassifier
-from dpm_torch.tasks.prediction import predict, result_name
+from dpm_torch.models.shape import ShapeModel
+from dpm_torch.tasks.output import Output
+from dpm_torch.tasks.prediction import predict, write_predicted
 
 _DETECTIONS_TO_REPAY_COMPILING = 400  # photos
 _SCENES_TO_REPAY_COMPILING = 2500
@@ -18,9 +20,10 @@ _PRINTED = 20
 def label_photos(config: DictConfig) -> None:
     """Run a model on a photo, or on every photo below a folder."""
     if config.model is None or config.images is None:
-        raise InputError("usage: dpm-predict model=FILE images=FILE_OR_FOLDER [threshold=SCORE]")
+        raise InputError("usage: dpm-predict model=FILE_OR_NAME images=FILE_OR_FOLDER [threshold=SCORE]")
     if not isinstance(config.threshold, int | float | None):
         raise InputError(f"threshold must be a number, not {config.threshold}")
+    require_within("draw", [config.draw], 0, 10**9)
     source = as_path(config.images)
     if not source.exists():
         raise InputError(f"there is no photo or folder {source}")
@@ -30,14 +33,15 @@ def label_photos(config: DictConfig) -> None:
     model = load(as_paths(config.model)).to(choose_device(config.device))
     enough = _SCENES_TO_REPAY_COMPILING if isinstance(model, SceneClassifier) else _DETECTIONS_TO_REPAY_COMPILING
     tune(model, config, len(paths), enough)
+    exports = chosen_exports(config, not isinstance(model, SceneClassifier), isinstance(model, ShapeModel))
 
-    folder = output_folder(config, "predict")
-    claim(folder, config, ["predictions.csv", "annotations.json"])
-    photos, failures = predict(model, paths, root, config.threshold, folder)
-    for name, _, found, _ in photos[:_PRINTED]:
-        best = zip(found["labels"][:3].tolist(), found["scores"][:3].tolist(), strict=True)
-        print(f"{name}: " + (", ".join(f"{model.classes[label]} {score:.2f}" for label, score in best) or "nothing"))
-    print(f"Saved {folder / result_name(model)}, for {len(photos):,} of {len(paths):,} photos")
+    output = Output(output_folder(config, "predict"), exports)
+    claim(output.folder, config, RESULTS[1:])
+    photos, failures = predict(model, paths, root, config.threshold)
+    for photo in photos[:_PRINTED]:
+        best = [f"{model.classes[label]} {score:.2f}" for _, score, label in photo.rows()][:3]
+        print(f"{photo.file_name}: {', '.join(best) or 'nothing'}")
+    write_predicted(model, photos, config.threshold, config.draw, output)
     if failures:
         raise InputError("\n  ".join([f"{len(failures)} could not be read:", *failures]))
 

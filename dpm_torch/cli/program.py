@@ -1,21 +1,31 @@
 """What the commands share: starting Hydra, and reading the settings that all of them take."""
 
 import itertools
+import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import hydra
 import torch
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from torch import nn
 
-from dpm_torch.errors import InputError
+from dpm_torch.cache import Cache
+from dpm_torch.cli.mistakes import explain
+from dpm_torch.data.exports import EXPORTS
+from dpm_torch.errors import InputError, require, require_within
+from dpm_torch.features.backbones import Backbone
+from dpm_torch.grouping.segments import cached_segment
 from dpm_torch.models.dpm import DPM
 from dpm_torch.models.saving import Model
+from dpm_torch.models.shape import ShapeModel
 
 T = TypeVar("T")
 
@@ -40,7 +50,11 @@ def run_program(name: str, job: Callable[[DictConfig], None]) -> None:
 
     if not {"-m", "--multirun"} & set(sys.argv):  # in a sweep, commas separate values
         sys.argv[1:] = map(_with_quoted_path, sys.argv[1:])
-    hydra.main(str(CONF), name, version_base="1.3")(guarded)()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # which lets its own errors through
+    try:
+        hydra.main(str(CONF), name, version_base="1.3")(guarded)()
+    except HydraException as error:
+        sys.exit(f"error: {explain(error, CONF, name)}")
 
 
 def _with_quoted_path(argument: str) -> str:
@@ -89,6 +103,37 @@ def tune(model: Model, config: DictConfig, photos: int, enough: int) -> None:
             own.exhaustive = config.exhaustive
     if wants_compiling(config.compile, photos, enough):
         model.compile()
+
+
+def open_cache(config: DictConfig) -> Cache:
+    """The configured cache. Within the data's folder it may only lie where no reader looks."""
+    require_within("cache_gb", [config.cache_gb], 0, 10**9, whole=False)
+    folder = as_path(config.cache_dir).resolve()
+    if config.dataset.root is not None and folder.is_relative_to(root := as_path(config.dataset.root).resolve()):
+        hidden = any(name.startswith(".") for name in folder.relative_to(root).parts)
+        require(hidden, f"cache_dir={folder} lies in the data's folder, which is never written to. Choose another.")
+    return Cache(folder, config.cache_gb * 1e9)
+
+
+def use_cache(module: nn.Module, cache: Cache) -> None:
+    """Let a model or an extractor keep its tokens and segments on disk."""
+    for own in module.modules():
+        if isinstance(own, Backbone):
+            own.cache = cache
+        elif isinstance(own, ShapeModel):
+            own.segmenter = partial(cached_segment, cache)
+
+
+def chosen_exports(config: DictConfig, boxes: bool, masks: bool) -> list[str]:
+    """The `export` setting, for a job that gives `boxes`, and perhaps `masks`."""
+    names = list(config.export) if isinstance(config.export, ListConfig) else [config.export]
+    for name in map(str, names):
+        require(name in EXPORTS, f"export takes any of {', '.join(EXPORTS)}, not {name}. COCO is always written.")
+        what = (
+            "masks, as task=shape does" if name == "png" else "boxes, as localize, shape and detectors' predictions do"
+        )
+        require(masks if name == "png" else boxes, f"export={name} needs a job that writes {what}")
+    return names
 
 
 def output_folder(config: DictConfig, *default: str) -> Path:

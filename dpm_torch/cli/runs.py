@@ -7,15 +7,17 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from dpm_torch.cli.program import RUNS, as_path
+from dpm_torch.data.exports import EXPORTS
+from dpm_torch.data.images import MARKER
 from dpm_torch.errors import InputError, require
 from dpm_torch.files import write_atomically
 
 MODEL = "model.safetensors"
 CONFIG = "config.yaml"
-RESULTS = "metrics.json", "predictions.csv", "annotations.json"
+RESULTS = "metrics.json", "predictions.csv", "annotations.json", "report.html", "drawn", *EXPORTS
 
 _HEADER = b"# The settings of a dpm_torch job.\n"
-_NO_EFFECT_ON_RESULTS = "output_dir", "cache_dir", "device", "compile", "trainer"
+_NO_EFFECT_ON_RESULTS = "output_dir", "cache_dir", "cache_gb", "device", "compile", "trainer", "export", "draw"
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -42,15 +44,20 @@ def claim(folder: Path, config: DictConfig, results: Sequence[str]) -> None:
     require(
         old or not saved.exists(), f"{saved} is not a job's settings, and would be lost. Choose another output_dir."
     )
-    if taken := [name for name in (MODEL, *results) if (folder / name).exists()]:
+    results = [name for name in results if old or name not in EXPORTS or name in config.export]
+    if taken := [name for name in (MODEL, "split_0", *results) if (folder / name).exists()]:
         new = flattened(ours)
         known = {*old, "model"} if old else new  # an earlier release had fewer settings
-        keys = sorted(key for key in known if key.split(".")[0] not in _NO_EFFECT_ON_RESULTS)
+        keys = sorted(
+            key for key in known if key.split(".")[0] not in _NO_EFFECT_ON_RESULTS and key != "dataset.download"
+        )
         if changed := [key for key in keys if old.get(key) != new.get(key)]:
             raise InputError(
                 f"{folder} already holds {taken[0]} from a job with other settings ({', '.join(changed[:5])}). "
                 "Choose another output_dir, or remove that one."
             )
+    if not any(folder.iterdir()):  # a folder that holds the user's files stays theirs
+        write_atomically(folder / MARKER, b"")
     write_atomically(saved, _HEADER + OmegaConf.to_yaml(ours).encode())
 
 

@@ -1,25 +1,22 @@
 """The tasks as `train` and `evaluate` see them: settings, data, a way to train, and a way to score."""
 
 from abc import ABC, abstractmethod
-from pathlib import Path
 from typing import Any, ClassVar
 
 from omegaconf import DictConfig
 from torch.utils.tensorboard import SummaryWriter
 
 from dpm_torch.cli.datasets import read_dataset, with_test_set
-from dpm_torch.cli.program import as_path, as_settings
+from dpm_torch.cli.program import as_settings, use_cache
 from dpm_torch.data.samples import Dataset, Sample
 from dpm_torch.data.splits import without_leaks
 from dpm_torch.data.voc import TABLE_3
-from dpm_torch.data.writers import write_coco, write_json
 from dpm_torch.errors import require
 from dpm_torch.features.extractors import Extractor
 from dpm_torch.features.layouts import SlidingLayout
-from dpm_torch.grouping.segments import SegmentCache
 from dpm_torch.models.dpm import DPM
 from dpm_torch.models.localizer import Localizer, Located
-from dpm_torch.models.saving import Model, load
+from dpm_torch.models.saving import Model, detector_of, load
 from dpm_torch.models.scene import SceneClassifier
 from dpm_torch.models.shape import ShapeModel
 from dpm_torch.tasks.detect import train_detectors
@@ -27,12 +24,15 @@ from dpm_torch.tasks.detection_evaluation import evaluate_detections
 from dpm_torch.tasks.detector_settings import DetectorSettings
 from dpm_torch.tasks.localization_evaluation import LocalizationResults
 from dpm_torch.tasks.localize import LocalizeSettings, locate, train_localizer
+from dpm_torch.tasks.output import Output
 from dpm_torch.tasks.prediction import require_known
 from dpm_torch.tasks.run import Run
 from dpm_torch.tasks.scene import SceneSettings, train_scenes
 from dpm_torch.tasks.scene_evaluation import evaluate_scenes, write_results
 from dpm_torch.tasks.shape import ShapeSettings, train_shapes
 from dpm_torch.tasks.shape_evaluation import evaluate_shapes, mask_given_boxes
+from dpm_torch.training.team import Team
+from dpm_torch.viz.report import Findings
 
 
 class Task(ABC):
@@ -41,6 +41,8 @@ class Task(ABC):
     models: ClassVar[tuple[type, ...]]  # that it can score
     photos_to_repay_compiling: ClassVar[int] = 200  # in training
     scores_to_repay_compiling: ClassVar[int] = 400
+    writes_boxes: ClassVar[bool] = False
+    writes_masks: ClassVar[bool] = False
     dataset: Dataset
 
     @abstractmethod
@@ -55,8 +57,14 @@ class Task(ABC):
     def train(self, extractor: Extractor, run: Run) -> Model: ...
 
     @abstractmethod
-    def evaluate(self, model: Any, folder: Path, writer: SummaryWriter) -> dict[str, float]:
-        """Print the tables and write the results. Returns the headline figures, if the labels allow any."""
+    def evaluate(self, model: Any, output: Output, writer: SummaryWriter) -> dict[str, float]:
+        """Give `output` the results. Returns the headline figures, if the labels allow any."""
+
+    def report(self, model: Model, output: Output, writer: SummaryWriter) -> dict[str, float]:
+        """`evaluate`, and then the page."""
+        figures = self.evaluate(model, output, writer)
+        output.write_report(f"{type(self).__name__.lower()} on {self.dataset.name}", detector_of(model))
+        return figures
 
 
 class Scene(Task):
@@ -72,17 +80,16 @@ class Scene(Task):
     def train(self, extractor: Extractor, run: Run) -> Model:
         return train_scenes(self.dataset.train, self.settings, extractor, run)
 
-    def evaluate(self, model: SceneClassifier, folder: Path, writer: SummaryWriter) -> dict[str, float]:
+    def evaluate(self, model: SceneClassifier, output: Output, writer: SummaryWriter) -> dict[str, float]:
         if not self.dataset.test:
             return {}
         results = evaluate_scenes(model, self.dataset)
-        write_results(results, folder, writer)
-        print(f"\n{results.tables()}\n\nSaved {folder / 'metrics.json'}")
+        write_results(results, output, writer)
         return results.headline()
 
 
 class Detect(Task):
-    models = DPM, Localizer
+    models = DPM, Localizer, ShapeModel
 
     def __init__(self, config: DictConfig) -> None:
         self.settings, dataset = as_settings(DetectorSettings, config.task), _with_boxes(config)
@@ -91,24 +98,24 @@ class Detect(Task):
     def train(self, extractor: Extractor, run: Run) -> Model:
         return train_detectors(self.dataset.train, self.settings, extractor, run)
 
-    def evaluate(self, model: DPM | Localizer, folder: Path, writer: SummaryWriter) -> dict[str, float]:
+    def evaluate(self, model: DPM | Localizer | ShapeModel, output: Output, writer: SummaryWriter) -> dict[str, float]:
         if not self.dataset.test:
             return {}
         classes = _scored_classes(self.dataset, model.classes, self.all_classes)
-        results = evaluate_detections(model if isinstance(model, DPM) else model.dpm, self.dataset, classes)
+        results = evaluate_detections(detector_of(model), self.dataset, classes)
         results.log(writer)
-        print(f"\n{results.tables()}\n")
-        return _saved(results.metrics(), folder)
+        output.findings = Findings("Detections in the test photos", classes, results.photos)
+        output.show(results.tables())
+        return _saved(results.metrics(), output)
 
 
 class Localize(Task):
-    models = (Localizer,)
+    models, writes_boxes = (Localizer,), True
 
     def __init__(self, config: DictConfig) -> None:
         self.settings, dataset = as_settings(LocalizeSettings, config.task), read_dataset(config)
         dataset = dataset.without_poses() if self.settings.ignore_pose else dataset
         self.dataset = with_test_set(dataset, config, needed=False)
-        self.positives = self.dataset.labelled()
         # Testing takes far longer than training, and the paper has no Table 5 for its 42 pairs.
         usual = "model" in config and self.dataset.name != "pascal07_all"
         self.tests = (usual if self.settings.test is None else self.settings.test) and _has_boxes(self.dataset.test)
@@ -116,37 +123,38 @@ class Localize(Task):
 
     @property
     def scored_photos(self) -> list[Sample]:
-        return self.positives.train + self.dataset.test * self.tests
+        return self.dataset.labelled().train + self.dataset.test * self.tests
 
     def train(self, extractor: Extractor, run: Run) -> Model:
         model, self.located = train_localizer(self.dataset.train, self.settings, extractor, run)
         return model
 
-    def evaluate(self, model: Localizer, folder: Path, writer: SummaryWriter) -> dict[str, float]:
+    def evaluate(self, model: Localizer, output: Output, writer: SummaryWriter) -> dict[str, float]:
         require_known(self.dataset.classes, model.classes)
-        results = LocalizationResults(self.positives, self.located or locate(model, self.positives.train))
-        results.write_boxes(folder / "annotations.json")
+        positives = self.dataset.labelled()
+        results = LocalizationResults(positives, self.located or locate(model, positives.train, Team()))
+        output.findings = Findings("Boxes", positives.classes, results.boxes(model, self.settings.instances))
+        output.show(results.tables())
+        output.write_annotations(positives.classes, output.findings.photos)
+        output.add_metrics(metrics := results.metrics())
         results.log(writer)
-        metrics = results.metrics()
-        write_json(folder / "metrics.json", metrics)
-        print(f"\n{results.tables()}\n\nSaved {folder / 'annotations.json'}", flush=True)
         if self.tests:
             detections = evaluate_detections(model.dpm, self.dataset, self.dataset.classes)
             detections.log(writer)
-            print(f"\n{detections.tables('Table 5. Average precision (VOC 2007) on the test photos, in %')}\n")
+            output.show(detections.tables("Table 5. Average precision (VOC 2007) on the test photos, in %"))
             metrics |= detections.metrics()
-        return _saved(metrics, folder)
+        return _saved(metrics, output)
 
 
 class Shape(Task):
-    models = (ShapeModel,)
+    models, writes_boxes, writes_masks = (ShapeModel,), True, True
 
     def __init__(self, config: DictConfig) -> None:
         self.settings, dataset = as_settings(ShapeSettings, config.task), _with_boxes(config)
         self.all_classes, self.trained = config.dataset.classes is None, False
         if dataset.name == "pascal07" and self.all_classes and set(TABLE_3) <= set(dataset.classes):
             dataset = dataset.only(TABLE_3)
-        self.dataset, self.cache = with_test_set(dataset, config, needed=False), as_path(config.cache_dir)
+        self.dataset = with_test_set(dataset, config, needed=False)
 
     @property
     def scored_photos(self) -> list[Sample]:
@@ -157,32 +165,30 @@ class Shape(Task):
         if self.settings.detector is None:
             dpm = train_detectors(self.dataset.train, self.settings, extractor, run)
         else:
-            given = load(self.settings.detector)
-            dpm = given if isinstance(given, DPM) else given.dpm
+            dpm = detector_of(load(self.settings.detector))
             require(isinstance(dpm.layout, SlidingLayout), f"task.detector={self.settings.detector} is no detector")
             require_known(self.dataset.classes, dpm.classes)
-            dpm = dpm.only(self.dataset.classes).to(run.device)
-            if run.compiled:
-                dpm.compile()
+            dpm = run.prepare(dpm.only(self.dataset.classes))
+            use_cache(dpm, run.cache)
         return train_shapes(self.dataset.train, dpm, self.settings, run)
 
-    def evaluate(self, model: ShapeModel, folder: Path, writer: SummaryWriter) -> dict[str, float]:
+    def evaluate(self, model: ShapeModel, output: Output, writer: SummaryWriter) -> dict[str, float]:
         classes, dataset = _scored_classes(self.dataset, model.classes, self.all_classes), self.dataset
         require_known(classes, model.classes)
-        model.segmenter = SegmentCache(self.cache)
         parts = {"training": dataset.train if self.trained or not dataset.test else [], "test": dataset.test}
         masked = {name: mask_given_boxes(model, own, classes, writer, name) for name, own in parts.items()}
-        write_coco(folder / "annotations.json", classes, [photo for own in masked.values() for photo in own.photos])
-        print("".join(f"\n{own.table(name)}\n" for name, own in masked.items() if own.overlaps))
-        print(f"Saved {folder / 'annotations.json'}", flush=True)
+        output.findings = Findings("Masks in given boxes", classes, [p for own in masked.values() for p in own.photos])
+        for table in (own.table(name) for name, own in masked.items() if own.overlaps):
+            output.show(table)
+        output.write_annotations(classes, output.findings.photos)
         metrics = masked["training"].metrics("mask_iou_train")
         metrics |= masked["test"].metrics("mask_iou") or masked["training"].metrics("mask_iou")
         if dataset.test:
             results = evaluate_shapes(model, without_leaks(dataset, model.dpm.trained_on), classes)
             results.log(writer)
-            print(f"\n{results.tables()}\n")
+            output.show(results.tables())
             metrics |= results.metrics()
-        return _saved(metrics, folder)
+        return _saved(metrics, output)
 
 
 TASKS: dict[str, type[Task]] = {"scene": Scene, "detect": Detect, "localize": Localize, "shape": Shape}
@@ -206,8 +212,7 @@ def _has_boxes(samples: list[Sample]) -> bool:
     return any(sample.instances for sample in samples)
 
 
-def _saved(metrics: dict[str, float], folder: Path) -> dict[str, float]:
-    """Write `metrics.json`, and return its means."""
-    write_json(folder / "metrics.json", metrics)
-    print(f"Saved {folder / 'metrics.json'}")
+def _saved(metrics: dict[str, float], output: Output) -> dict[str, float]:
+    """Write the figures, and return their means."""
+    output.add_metrics(metrics)
     return {name: value for name, value in metrics.items() if "/" not in name}

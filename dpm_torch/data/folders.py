@@ -4,7 +4,7 @@ from pathlib import Path
 
 from dpm_torch.data.images import find_images, is_stray
 from dpm_torch.data.samples import Dataset, Sample
-from dpm_torch.errors import InputError
+from dpm_torch.errors import InputError, require_folder
 
 _TEST_FOLDERS = "test", "val", "valid", "validation"
 
@@ -24,9 +24,8 @@ def read_folders(root: Path, name: str = "folder") -> Dataset:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise InputError(f"there is no folder {folder}. Give the data's folder as dataset.root=")
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_stray(path.name))
+    require_folder(folder)
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_stray(path))
 
 
 def _holds_classes(folder: Path) -> bool:

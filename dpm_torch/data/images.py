@@ -1,7 +1,8 @@
 """Reading photos, and finding them in folders."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+import warnings
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -11,11 +12,17 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from dpm_torch.errors import InputError, require_none
+from dpm_torch.errors import InputError
 
 SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
+
+
+MARKER = ".dpm_torch"  # in a folder that a job wrote, whose files are not the user's data
+
+# Pillow refuses more than 179 megapixels before it decodes any, and would warn from half of that.
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 @contextmanager
@@ -23,25 +30,42 @@ def _opened(path: str | PathLike[str]) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as file:
             yield file
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the photo {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _upright_rgb(file: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(file)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scale
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def read_image(path: str | PathLike[str]) -> Tensor:
     """A photo as uint8 (3, H, W), turned upright by its EXIF tag. Transparent pixels are laid on white."""
     with _opened(path) as file:
-        image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scale
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1).contiguous()
+        return torch.from_numpy(np.stack([np.asarray(band) for band in _upright_rgb(file).split()]))
+
+
+def read_small(path: Path, side: int) -> Image.Image:
+    """The same picture, at most `side` pixels across. A large JPEG is not decoded in full."""
+    with _opened(path) as file:
+        file.draft(None, (side, side))
+        (image := _upright_rgb(file)).thumbnail((side, side))
+        return image
+
+
+def size_and_orientation(path: Path) -> tuple[tuple[int, int], int]:
+    """The (height, width) that `read_image` gives, and its EXIF orientation if it is stored on its side, or else 1."""
+    with _opened(path) as file:
+        orientation = file.getexif().get(ExifTags.Base.Orientation)
+        return (file.size, orientation) if orientation in (5, 6, 7, 8) else ((file.height, file.width), 1)
 
 
 def upright_size(path: Path) -> tuple[int, int]:
-    """The (height, width) that `read_image` gives."""
-    with _opened(path) as file:
-        return file.size if file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else (file.height, file.width)
+    return size_and_orientation(path)[0]
 
 
 def read_indices(path: Path) -> np.ndarray:
@@ -50,17 +74,15 @@ def read_indices(path: Path) -> np.ndarray:
         return np.array(file.getchannel(0), np.uint8)
 
 
-def check_photos(paths: Sequence[Path]) -> None:
-    """Raise one error for all the photos that are missing, cut short or not photos, before long work starts."""
-    failures = []
-    for path in paths:
-        try:
-            with _opened(path) as file:
-                file.draft("L", (1, 1))  # a JPEG is read to its end, but decoded at an eighth of its size
-                file.load()
-        except InputError as error:
-            failures.append(str(error))
-    require_none(failures, f"{len(failures):,} of {len(paths):,} photos cannot be used:")
+def photo_fault(path: Path) -> str | None:
+    """Why a photo cannot be used, if it is missing, cut short, too large or no photo."""
+    try:
+        with _opened(path) as file:
+            file.draft("L", (1, 1))  # a JPEG is read to its end, but decoded at an eighth of its size
+            file.load()
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def fingerprint(path: Path) -> int:
@@ -68,9 +90,10 @@ def fingerprint(path: Path) -> int:
     return int.from_bytes(hashlib.sha256(path.read_bytes()).digest()[:8], signed=True)
 
 
-def is_stray(name: str) -> bool:
-    """Whether a file or folder is hidden, or was left by an operating system."""
-    return name.startswith(".") or name in {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
+def is_stray(path: Path) -> bool:
+    """Whether a file or folder is hidden, or was left by an operating system or by one of our jobs."""
+    left = path.name in {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+    return path.name.startswith(".") or left or (path.is_dir() and (path / MARKER).exists())
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -81,7 +104,7 @@ def find_images(folder: Path) -> list[Path]:
 def find_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
     found = []
     for path in sorted(folder.iterdir()):
-        if is_stray(path.name):
+        if is_stray(path):
             continue
         if path.is_dir():
             found += find_files(path, suffixes)

@@ -1,14 +1,16 @@
 """The types that every reader returns."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 from torch import Tensor
 
 from dpm_torch.errors import InputError
 
+T = TypeVar("T")
 Box = tuple[float, float, float, float]
 
 POSES = "left", "right", "frontal", "rear", "unspecified"
@@ -41,6 +43,7 @@ class Instance:
     pose: str = "unspecified"
     difficult: bool = False
     truncated: bool = False
+    score: float | None = None  # if a model labelled it
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class Dataset:
     test: list[Sample]
     notes: tuple[str, ...] = ()
     held_out: bool = False  # the test photos were drawn from the training photos
+    faults: tuple[str, ...] = ()  # why some photos are not here
 
     @property
     def classes(self) -> list[str]:
@@ -110,6 +114,39 @@ class Dataset:
 
         return replace(self, train=list(map(merged, self.train)), test=list(map(merged, self.test)))
 
+    def above(self, score: float) -> "Dataset":
+        """Count the model-labelled boxes with a lower score as difficult."""
+
+        def doubted(sample: Sample) -> Sample:
+            low = [i.score is not None and i.score < score for i in sample.instances or ()]
+            boxes = [
+                replace(i, difficult=i.difficult or own) for i, own in zip(sample.instances or (), low, strict=True)
+            ]
+            return (
+                replace(Sample.with_boxes(sample.path, sample.file_name, boxes), masks=sample.masks)
+                if any(low)
+                else sample
+            )
+
+        return replace(self, train=list(map(doubted, self.train)), test=list(map(doubted, self.test)))
+
+    def without(self, faults: Mapping[Path, str]) -> "Dataset":
+        """Leave out some photos, for the given reasons."""
+        train, test = ([s for s in part if s.path not in faults] for part in (self.train, self.test))
+        return replace(self, train=train, test=test, faults=(*self.faults, *faults.values()))
+
     def labelled(self) -> "Dataset":
         """Without the photos that are only negatives."""
         return replace(self, train=[s for s in self.train if s.labels], test=[s for s in self.test if s.labels])
+
+
+def read_each(items: Iterable[T], read: Callable[[T], Sample], faults: list[str]) -> list[Sample]:
+    """Read all that can be read, and add the rest to `faults`, so that one message can name them all."""
+    samples = []
+    for item in items:
+        try:
+            samples.append(read(item))
+        except (ValueError, LookupError, TypeError) as error:
+            cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+            faults.append(cause if str(item) in cause else f"{item}: {cause}")
+    return samples

@@ -10,7 +10,7 @@ from dpm_torch.data.images import find_images
 from dpm_torch.data.lists import read_lines
 from dpm_torch.data.masks import read_numbered, read_outlines
 from dpm_torch.data.samples import Dataset, Instance, Sample, read_box
-from dpm_torch.errors import InputError, require
+from dpm_torch.errors import InputError, require, require_folder
 
 _ETHZ_CLASSES = "Applelogos", "Bottles", "Giraffes", "Mugs", "Swans"
 _INRIA_TRAINING_PHOTOS = 50  # with horses, and as many without
@@ -55,7 +55,7 @@ def read_pennfudan(root: Path, seed: int) -> Dataset:
 
 
 def _photos(root: Path, folder: str) -> list[tuple[Path, str]]:
-    require((root / folder).is_dir(), f"there is no folder {root / folder}. Give the data's folder as dataset.root=")
+    require_folder(root / folder)
     return [(path, path.relative_to(root).as_posix()) for path in find_images(root / folder)]
 
 

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 
 from dpm_torch.data.lists import read_lines
 from dpm_torch.data.masks import read_numbered
-from dpm_torch.data.samples import POSES, Dataset, Instance, Sample, read_box
-from dpm_torch.errors import InputError, require
+from dpm_torch.data.samples import POSES, Dataset, Instance, Sample, read_box, read_each
+from dpm_torch.errors import InputError, require_folder
 
 _SIX = "aeroplane", "bicycle", "boat", "bus", "horse", "motorbike"
 _FOURTEEN = *_SIX, "bottle", "chair", "diningtable", "person", "pottedplant", "sofa", "train", "tvmonitor"
@@ -21,12 +21,15 @@ _MIN_PHOTOS = 21  # of a pair in PASCAL07-all
 def read_pascal07(root: Path) -> Dataset:
     """`root` is `VOC2007`. Trains on trainval, and tests on test if its list is there."""
     lists = root / "ImageSets" / "Main"
-    require(lists.is_dir(), f"there is no folder {lists}. Give the VOC2007 folder as dataset.root=")
+    require_folder(lists, "the VOC2007 folder")
+    faults: list[str] = []
     train, test = (
-        [_read_sample(root, line) for line in read_lines(path) if line] if wanted or path.exists() else []
+        read_each(filter(None, read_lines(path)), partial(_read_sample, root), faults)
+        if wanted or path.exists()
+        else []
         for path, wanted in ((lists / "trainval.txt", True), (lists / "test.txt", False))
     )
-    return Dataset("pascal07", train, test)
+    return Dataset("pascal07", train, test, faults=tuple(faults))
 
 
 def read_pascal07_subset(root: Path, name: str) -> Dataset:
@@ -44,7 +47,7 @@ def read_pascal07_subset(root: Path, name: str) -> Dataset:
         pairs = [f"{kind}-{pose}" for kind in _FOURTEEN for pose in POSES if counts[f"{kind}-{pose}"] >= _MIN_PHOTOS]
         pairs = [pair for pair in pairs if pair != "person-unspecified"]
         notes = ["its pairs are reconstructed from the paper's description, and are not the published list"]
-    return Dataset(name, train, test, tuple(notes)).only([pair for pair in pairs if counts[pair]])
+    return Dataset(name, train, test, tuple(notes), faults=whole.faults).only([pair for pair in pairs if counts[pair]])
 
 
 def _with_poses(sample: Sample) -> Sample:
@@ -58,7 +61,7 @@ def read_annotation(path: Path) -> tuple[list[Instance], tuple[int, int]]:
         tree = ElementTree.parse(path)
         height, width = (round(float(tree.findtext(f"size/{tag}", "").strip() or 0)) for tag in ("height", "width"))
         return list(map(_read_instance, tree.findall("object"))), (height, width)
-    except (OSError, ElementTree.ParseError, ValueError, OverflowError) as error:
+    except (OSError, ElementTree.ParseError, ValueError, LookupError, OverflowError) as error:
         raise InputError(f"cannot read the annotation {path}: {error}") from error
 
 
@@ -79,4 +82,5 @@ def _read_instance(element: ElementTree.Element) -> Instance:
 
     box = read_box([text(f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")])
     difficult, truncated = (text(tag, "0").lower() in ("1", "true") for tag in ("difficult", "truncated"))
-    return Instance(text("name"), box, text("pose", "unspecified").lower(), difficult, truncated)
+    score = float(text("score")) if element.findtext("score", "").strip() else None
+    return Instance(text("name"), box, text("pose", "unspecified").lower(), difficult, truncated, score)

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +17,15 @@ from dpm_torch.files import write_atomically
 class Detections(NamedTuple):
     """What a detector found in one photo."""
 
+    path: Path
     file_name: str
     size: tuple[int, int]  # (height, width)
     found: dict[str, Tensor]
     masks: Sequence[dict[str, Any]] = ()  # from `run_lengths`
+
+    def rows(self) -> Iterator[tuple[list[float], float, int]]:
+        """Each one's box, score and label."""
+        return zip(*(self.found[name].tolist() for name in ("boxes", "scores", "labels")), strict=True)
 
 
 def run_lengths(masks: Tensor) -> list[dict[str, Any]]:
@@ -29,6 +34,11 @@ def run_lengths(masks: Tensor) -> list[dict[str, Any]]:
     return [
         {"segmentation": own | {"counts": own["counts"].decode()}, "area": int(coco_masks.area(own))} for own in codes
     ]
+
+
+def decoded(mask: dict[str, Any]) -> np.ndarray:
+    """One of `run_lengths` as (H, W) uint8."""
+    return coco_masks.decode(mask["segmentation"])
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -48,10 +58,10 @@ def write_coco(path: Path, classes: Sequence[str], photos: Sequence[Detections])
     """A COCO data set whose annotations have a `score`. All ids count from 1."""
     images = []
     annotations: list[dict[str, Any]] = []
-    for image_id, (file_name, (height, width), found, masks) in enumerate(photos, 1):
+    for image_id, photo in enumerate(photos, 1):
+        _, file_name, (height, width), _, masks = photo
         images.append({"id": image_id, "file_name": file_name, "height": height, "width": width})
-        columns = (found[name].tolist() for name in ("boxes", "scores", "labels"))
-        for row, ((x1, y1, x2, y2), score, label) in enumerate(zip(*columns, strict=True)):
+        for row, ((x1, y1, x2, y2), score, label) in enumerate(photo.rows()):
             ids = {"id": len(annotations) + 1, "image_id": image_id, "category_id": label + 1}
             box = [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)]
             annotations.append(ids | {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0, "score": score})

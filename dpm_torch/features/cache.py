@@ -1,18 +1,16 @@
 """Pyramids on disk, in half precision, keyed by the image file's content and the feature settings."""
 
-import hashlib
-import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
+from dpm_torch.cache import Cache, digest
 from dpm_torch.features.extractors import Extractor
 from dpm_torch.features.layouts import Layout
 from dpm_torch.features.pyramid import ImageLevels, Level, extract_levels
-from dpm_torch.files import write_atomically
 
 _FORMAT = 1  # raise it whenever the same settings would give other features
 
@@ -21,22 +19,16 @@ class PyramidCache:
     """`cache[path]` is that image's pyramid, on the CPU. A first visit returns the same rounded values too."""
 
     def __init__(
-        self, folder: Path, extractor: Extractor, layout: Layout, read: Callable[[Path], Tensor], compiled: bool = False
+        self, cache: Cache, extractor: Extractor, layout: Layout, read: Callable[[Path], Tensor], compiled: bool = False
     ) -> None:
-        settings = json.dumps([_FORMAT, extractor.settings(), repr(layout)], sort_keys=True)
-        self.folder = folder / "pyramids" / _digest(settings.encode())
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.extractor, self.layout, self.read, self.compiled = extractor, layout, read, compiled
-        self._entries: dict[Path, Path] = {}
+        self.cache, self.extractor, self.layout, self.read, self.compiled = cache, extractor, layout, read, compiled
+        self._settings = digest(_FORMAT, extractor.identity(), layout, compiled)
+        self._keys: dict[Path, str] = {}
 
     def __getitem__(self, path: Path) -> ImageLevels:
-        if path not in self._entries:
-            self._entries[path] = self.folder / f"{_digest(path.read_bytes())}.safetensors"
-        try:
-            entry = safetensors.torch.load(self._entries[path].read_bytes())
-        except (FileNotFoundError, safetensors.SafetensorError):
-            entry = self._compute(path)
-            write_atomically(self._entries[path], safetensors.torch.save(entry))
+        if path not in self._keys:
+            self._keys[path] = digest(self._settings, path.read_bytes())
+        entry = self.cache.get("pyramids", self._keys[path], partial(self._compute, path))
         height, width = entry["size"].tolist()
         plans = self.layout.plan((height, width))
         shapes = [grid.shape for plan in plans for grid in (plan.roots, plan.parts)]
@@ -50,7 +42,3 @@ class PyramidCache:
         size, levels = extract_levels(image, self.extractor, self.layout, compiled=self.compiled)
         cells = torch.cat([m.flatten(0, 1) for level in levels for m in (level.roots, level.parts)])
         return {"size": torch.tensor(size), "cells": cells.half().cpu()}
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]

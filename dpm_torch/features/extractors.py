@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpm_torch.cache import digest
+from dpm_torch.errors import InputError
 from dpm_torch.features.layouts import Grid, Size
+from dpm_torch.ops.cropping import Region, crop
 from dpm_torch.ops.histograms import MIRRORED_CHANNELS, hog_maps, to_pixels
 from dpm_torch.ops.resampling import resize
 
@@ -33,9 +36,17 @@ class Extractor(nn.Module):
         """A `name` and JSON values that determine the features. They key the cache and go into the model file."""
         raise NotImplementedError
 
+    def identity(self) -> str:
+        """Equal for extractors that give equal features: a hash of the settings and of any fitted tensors."""
+        return digest(sorted(self.settings().items()), *self.state_dict().values())
+
     def forward(self, image: Tensor, grids: Sequence[Grid], compiled: bool = False) -> list[Tensor]:
         """A (3, H, W) image, uint8 or float in 0..1 -> an (h, w, C) float32 map for each grid of shape (h, w)."""
         raise NotImplementedError
+
+    def in_region(self, image: Tensor, region: Region, grids: Sequence[Grid], compiled: bool = False) -> list[Tensor]:
+        """`forward` of a region of the image."""
+        return self(crop(image, region), grids, compiled)
 
     def mirror(self, maps: Tensor) -> Tensor:
         """Flip (..., h, w, C) features or filters left to right."""
@@ -82,6 +93,8 @@ def without_repeated_channels(image: Tensor) -> Tensor:
 
 def make_extractor(name: str, **settings: Any) -> Extractor:
     """The inverse of `Extractor.settings`."""
-    if name != "hog":
-        raise ValueError(f"unknown features {name!r}")
-    return HOG(**settings)
+    from dpm_torch.features.backbones import NETWORKS, Backbone  # which builds on this module
+
+    if name != "hog" and name not in NETWORKS:
+        raise InputError(f"the features must be one of hog, {', '.join(NETWORKS)}, not {name}")
+    return HOG(**settings) if name == "hog" else Backbone(name, **settings)

@@ -5,10 +5,12 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dpm_torch.errors import require_within
 from dpm_torch.ops.resampling import round_half_up
 
 Size = tuple[int, int]  # (height, width)
 
+MAX_FILTER = 64  # cells along a side
 MAX_ASPECT = 16  # a fitted grid squeezes anything more elongated, which bounds its size
 _MIN_CELL = 4  # pixels: a thumbnail is enlarged until its part cells have this many
 
@@ -32,6 +34,11 @@ class LevelPlan(NamedTuple):
     parts: Grid
     stride: tuple[float, float]  # a root cell's (height, width) in the image's pixels
     octave: int  # 0 where root cells are first at least `cell_size` pixels; -1 is the extra octave
+
+    def after_resizing(self, size: Size) -> "LevelPlan":
+        """The same level, of an image that is first resized to the `size` that it was planned for."""
+        roots, parts = (grid._replace(sizes=(size, *grid.sizes)) for grid in (self.roots, self.parts))
+        return self._replace(roots=roots, parts=parts)
 
 
 def _scaled(size: Size, scale: float) -> Size:
@@ -57,6 +64,11 @@ class SlidingLayout:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stretches", tuple(self.stretches))  # JSON and YAML give lists
+        require_within("the levels in an octave", [self.levels_per_octave], 1, 64)
+        require_within("the cell size", [self.cell_size], 2, 64)
+        require_within("the number of stretches", [len(self.stretches)], 1, 16)
+        require_within("a stretch", self.stretches, 0.25, 4, whole=False)
+        require_within("the resolution", [] if self.resolution is None else [self.resolution], 1, 10**6)
 
     def plan(self, size: Size, first_octave: int = 0) -> list[LevelPlan]:
         steps = self.levels_per_octave
@@ -98,6 +110,12 @@ class FittedLayout:
     min_cover: float = 0.4
     resolution: int = 256
     whole_image: bool = False
+
+    def __post_init__(self) -> None:
+        require_within("the levels in an octave", [self.levels_per_octave], 1, 64)
+        require_within("the root's size", [self.root_size], 1, MAX_FILTER)
+        require_within("the share that a root covers", [self.min_cover], 0.05, 1, whole=False)
+        require_within("the resolution", [self.resolution], 1, 10**6)
 
     def plan(self, size: Size, first_octave: int = 0) -> list[LevelPlan]:
         shapes = self._shapes(size)

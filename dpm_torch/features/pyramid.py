@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dpm_torch.features.extractors import Extractor
 from dpm_torch.features.layouts import Layout, LevelPlan, Size
+from dpm_torch.ops.cropping import Region
 
 T = TypeVar("T")
 
@@ -46,11 +47,18 @@ def extract_levels(
     return fill_levels(image, extractor, layout.plan((image.shape[1], image.shape[2]), first_octave), compiled)
 
 
-def fill_levels(image: Tensor, extractor: Extractor, plans: Sequence[LevelPlan], compiled: bool = False) -> ImageLevels:
-    """Some levels of a (3, H, W) image. A map that serves roots and also parts is computed once."""
-    size = image.shape[1], image.shape[2]
+def fill_levels(
+    image: Tensor,
+    extractor: Extractor,
+    plans: Sequence[LevelPlan],
+    compiled: bool = False,
+    region: Region | None = None,
+) -> ImageLevels:
+    """Some levels of a (3, H, W) image, or of a region of it. A map that serves roots and parts is computed once."""
+    region = region or (0, 0, image.shape[2], image.shape[1])
+    size = region[3] - region[1], region[2] - region[0]
     grids = list(dict.fromkeys(grid for plan in plans for grid in (plan.parts, plan.roots)))
-    maps = dict(zip(grids, extractor(image, grids, compiled), strict=True))
+    maps = dict(zip(grids, extractor.in_region(image, region, grids, compiled), strict=True))
     return ImageLevels(size, [Level(maps[plan.roots], maps[plan.parts], plan.stride, plan.octave) for plan in plans])
 
 

@@ -1,17 +1,13 @@
 """Figure-ground segments by constrained parametric min-cuts (CPMC; Carreira and Sminchisescu 2010), on superpixels."""
 
-import hashlib
-import zlib
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpm_torch.files import write_atomically
+from dpm_torch.cache import Cache, Entry, digest
 from dpm_torch.grouping.cuts import connected_pieces, parametric_cuts
 from dpm_torch.grouping.superpixels import Superpixels, superpixels
 
@@ -109,21 +105,12 @@ def _diverse_ranking(members: Tensor, graph: Superpixels, weights: Tensor) -> li
     return best[order].tolist()
 
 
-class SegmentCache:
+def cached_segment(cache: Cache, image: Tensor) -> Segments:
     """`segment`, remembered on disk by the photo's pixels. An entry takes about 25 kB."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder / "segments" / str(_FORMAT)
-        self.folder.mkdir(parents=True, exist_ok=True)
+    def compute() -> Entry:
+        labels, pairs, members = segment(image)
+        return {"labels": labels.short(), "pairs": pairs.short(), "members": members}
 
-    def __call__(self, image: Tensor) -> Segments:
-        digest = hashlib.sha256(image.cpu().contiguous().numpy().data)
-        digest.update(repr(image.shape).encode())
-        path = self.folder / digest.hexdigest()[:32]
-        try:
-            entry = safetensors.torch.load(zlib.decompress(path.read_bytes()))
-        except (FileNotFoundError, zlib.error):
-            labels, pairs, members = segment(image)
-            entry = {"labels": labels.short(), "pairs": pairs.short(), "members": members}
-            write_atomically(path, zlib.compress(safetensors.torch.save(entry), 3))
-        return Segments(entry["labels"].long(), entry["pairs"].long(), entry["members"])
+    entry = cache.get("segments", digest(_FORMAT, image), compute)
+    return Segments(entry["labels"].long(), entry["pairs"].long(), entry["members"])

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dpm_torch.features.layouts import Size
+from dpm_torch.errors import require_within
+from dpm_torch.features.layouts import MAX_FILTER, Size
 
 
 class WeightVector(NamedTuple):
@@ -50,6 +51,11 @@ class Component(nn.Module):
         self.label, self.mirrored, self.first_octave = label, mirrored, first_octave
         self.padding = padding[0], padding[1]
         parts = root.new_zeros(0, 1, 1, root.shape[-1]) if parts is None else parts
+        require_within("a filter's side", [*root.shape[:2], *parts.shape[1:3]], 1, MAX_FILTER)
+        require_within("the number of parts", [len(parts)], 0, 128)
+        require_within("the padding", self.padding, 0, MAX_FILTER)
+        require_within("the first octave", [first_octave], -1, 16)
+        require_within("an anchor", [] if anchors is None else anchors.flatten().tolist(), -MAX_FILTER, 4 * MAX_FILTER)
         count, boxes = len(parts), (self.views, 4, 2 * len(parts) + 3)
 
         def own(name: str, given: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype = torch.float) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dpm_torch.errors import require_within
 from dpm_torch.features.extractors import Extractor
 from dpm_torch.features.layouts import Layout
 from dpm_torch.features.pyramid import ImageLevels, Pyramid, extract_levels, in_batches, pack
@@ -60,6 +61,11 @@ class DPM(nn.Module):
             raise ValueError("every class needs a component, and every component a class")
         if len({(own.label, own.padding, stacking_key(own)) for own in components}) != len(classes):
             raise ValueError("a class's components must agree in padding, octave, offsets and the shape of their parts")
+        if any(own.root.shape[2] != extractor.channels for own in components) or len(thresholds or classes) != len(
+            classes
+        ):
+            raise ValueError(f"filters need the features' {extractor.channels} channels, and each class one threshold")
+        require_within("the radius", [radius], 0, 32)
         self.classes = list(classes)
         self._components = nn.ModuleList(components)
         self.extractor, self.layout, self.rule, self.radius = extractor, layout, rule, radius

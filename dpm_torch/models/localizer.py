@@ -1,16 +1,21 @@
 """The model of weakly supervised localization (Pandey and Lazebnik, section 4): a detector from each stage."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from dpm_torch.features.backbones import Backbone
 from dpm_torch.features.layouts import Size
 from dpm_torch.features.pyramid import ImageLevels
+from dpm_torch.models.class_maps import ClassMaps, blob_box
 from dpm_torch.models.dpm import DPM, Found
-from dpm_torch.ops.boxes import area
+from dpm_torch.ops.boxes import area, intersection, iou
 from dpm_torch.ops.cropping import recrop
+
+_BLOB_BONUS = 0.7  # for a window's IoU with the weightiest blob
+_SAME_OBJECT = 0.5  # of the smaller of two boxes
 
 
 class Located(NamedTuple):
@@ -28,13 +33,21 @@ class Located(NamedTuple):
 
 
 class Localizer(nn.Module):
-    """The `stages` of one training, whose boxes are re-cropped to `edge_energy`. As a detector it is the last one."""
+    """The `stages` of one training. As a detector it is the last one.
 
-    def __init__(self, stages: Sequence[DPM], edge_energy: float) -> None:
+    Their boxes are re-cropped to `edge_energy`. With pretrained features they are first fitted to the class `maps`.
+    """
+
+    def __init__(self, stages: Sequence[DPM], edge_energy: float, maps: ClassMaps | None = None) -> None:
         super().__init__()
         if len({tuple(stage.classes) for stage in stages}) != 1:
             raise ValueError("a localizer needs one or more stages, all with the same classes")
-        self._stages, self.edge_energy = nn.ModuleList(stages), edge_energy
+        backbone = stages[-1].extractor
+        if maps is not None and not (
+            isinstance(backbone, Backbone) and maps.filters.shape == (len(stages[-1].classes), len(backbone.mean))
+        ):
+            raise ValueError("class maps need pretrained features, and a filter on those for each class")
+        self._stages, self.edge_energy, self.maps = nn.ModuleList(stages), edge_energy, maps
 
     @property
     def stages(self) -> list[DPM]:
@@ -65,14 +78,58 @@ class Localizer(nn.Module):
         boxes = whole.repeat(len(self.stages), len(self.classes), 1)
         scores = torch.full_like(boxes[..., 0], -torch.inf)
         pyramids: dict[object, ImageLevels] = {}
+        blobs = self._blobs(image, labels)
         for index, stage in enumerate(self.stages):
             if stage.layout not in pyramids:
                 pyramids[stage.layout] = stage.levels(image)
             pyramid = stage.pack([pyramids[stage.layout]])
             for bank in stage.banks(labels):
-                best = stage.search(pyramid, bank).best()
+                scored = stage.search(pyramid, bank)
+                if blobs is not None:
+                    windows, views = scored.scores.isfinite().nonzero().unbind(1)
+                    overlaps = iou(scored.clipped_roots(windows, views), blobs[bank.labels[views]])
+                    scored.scores[windows, views] += _BLOB_BONUS * overlaps
+                best = scored.best()
                 best = best[area(best.predicted_boxes()) > 0]
                 boxes[index, best.labels], scores[index, best.labels] = best.predicted_boxes(), stage.rescore(best)
         boxes, scores = boxes[:, list(labels)], scores[:, list(labels)]
-        cropped = torch.stack([recrop(image, box, self.edge_energy) for box in boxes.flatten(0, 1)]).view_as(boxes)
+        cropped = self._cropped(image, boxes.flatten(0, 1), list(labels) * len(boxes)).view_as(boxes)
         return Located(boxes.cpu(), cropped.cpu(), scores.cpu(), (image.shape[1], image.shape[2]))
+
+    @torch.no_grad()
+    def instances(self, image: Tensor, labels: Sequence[int], most: int, located: Located | None = None) -> Found:
+        """Up to `most` cropped `boxes` of each class in `labels`, with their `scores` and `labels`, on the CPU.
+
+        A class's first is `locate`'s. The others are its detections elsewhere, above its threshold.
+        """
+        located = located or self.locate(image, labels)
+        boxes, scores, kinds = located.cropped[-1], located.scores[-1], torch.tensor(list(labels))
+        if most > 1:
+            [found] = self([image])
+            rows = torch.isin(found["labels"].cpu(), kinds).nonzero()[:, 0]
+            further = self._cropped(image, found["boxes"][rows], found["labels"][rows].tolist())
+            boxes, kinds = torch.cat([boxes, further.cpu()]), torch.cat([kinds, found["labels"][rows].cpu()])
+            scores = torch.cat([scores, found["scores"][rows].cpu()])
+        kept: list[int] = []
+        for row in range(len(boxes)):
+            rivals = boxes[[own for own in kept if kinds[own] == kinds[row]]]
+            shared = intersection(rivals, boxes[row]) / area(rivals).minimum(area(boxes[row]))
+            kept += [row] * (len(rivals) < most and not (shared > _SAME_OBJECT).any())
+        return {"boxes": boxes[kept], "scores": scores[kept], "labels": kinds[kept]}
+
+    def _cropped(self, image: Tensor, boxes: Tensor, labels: list[int]) -> Tensor:
+        cropped = boxes.clone()
+        for box, label in zip(cropped, labels, strict=True):
+            if self.maps is not None:
+                box.copy_(self.maps.fitted_box(cast(Backbone, self.dpm.extractor), image, label, box))
+            box.copy_(recrop(image.to(box.device), box, self.edge_energy))
+        return cropped
+
+    def _blobs(self, image: Tensor, labels: Sequence[int]) -> Tensor | None:
+        """With class maps, (K, 4) boxes, which for `labels` are those of their weightiest blobs."""
+        if self.maps is None:
+            return None
+        boxes = torch.zeros(len(self.classes), 4)
+        heats = self.maps(cast(Backbone, self.dpm.extractor).tokens(image).maps, list(labels))
+        boxes[list(labels)] = torch.stack([blob_box(heat, (image.shape[1], image.shape[2])) for heat in heats])
+        return boxes.to(self.dpm.device)

@@ -8,25 +8,28 @@ import scipy.io
 import torch
 from torch import Tensor
 
-from dpm_torch.errors import InputError
+from dpm_torch.errors import InputError, require
 from dpm_torch.features.extractors import HOG
 from dpm_torch.features.layouts import SlidingLayout
 from dpm_torch.models.component import Component
 from dpm_torch.models.dpm import DPM
 
+_MOST_BYTES = 50_000_000
+
 
 def import_release5(path: Path) -> DPM:
     """The one-class detector in a release 5 `.mat` file."""
+    require(path.stat().st_size <= _MOST_BYTES, f"{path} is no voc-release5 model: it has over {_MOST_BYTES:,} bytes")
     try:
         # mat_dtype: whole numbers are stored as uint8, even among the weights
         model = scipy.io.loadmat(path, squeeze_me=True, struct_as_record=False, mat_dtype=True)["model"]
         if model.type != "M":
-            raise InputError(f"{path} is a grammar model. Only mixtures of stars can be imported.")
+            raise InputError("it is a grammar model. Only mixtures of stars can be imported.")
         layout = SlidingLayout(int(model.interval), int(model.sbin))
         return DPM([getattr(model, "class")], _components(model), HOG(), layout, thresholds=[float(model.thresh)])
-    except InputError:
-        raise
-    except (scipy.io.matlab.MatReadError, OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except Exception as error:  # SciPy's reader has errors of many kinds, MemoryError among them
         raise InputError(f"{path} is not a voc-release5 model ({type(error).__name__}: {error})") from error
 
 
@@ -71,7 +74,7 @@ def _component(model: Any, rule: Any, views: list[int]) -> Component:
             raise ValueError("its parts are not one octave below the root")
         tensors["parts"] = torch.stack([_block(model, part) for part, _ in parts])
         tensors["deformations"] = torch.stack([_block(model, deformation).flatten() for _, deformation in parts])
-        tensors["anchors"] = torch.tensor(anchors[:, [1, 0]])
+        tensors["anchors"] = torch.tensor(anchors[:, [1, 0]]).long()
     if hasattr(model, "bboxpred"):
         fits = np.atleast_1d(model.bboxpred)[views]
         tensors["box_coefficients"] = torch.tensor(np.array([[fit.x1, fit.y1, fit.x2, fit.y2] for fit in fits]))

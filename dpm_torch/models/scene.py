@@ -7,10 +7,9 @@ from torch import Tensor, nn
 
 from dpm_torch.features.descriptors import describe
 from dpm_torch.models.dpm import DPM, Found
-from dpm_torch.models.kernel_svm import KernelSVM
 from dpm_torch.ops.boxes import clip_boxes
 
-FUSED = "dpm", "gist", "sp"  # the paper's best system; its other baselines are only there to compare with
+FUSED = "dpm", "gist", "sp", "probe"  # the other baselines are only there to compare with
 
 
 def fuse(scores: Iterable[Tensor]) -> Tensor:
@@ -18,8 +17,15 @@ def fuse(scores: Iterable[Tensor]) -> Tensor:
     return torch.stack(list(scores)).sum(0).softmax(-1)
 
 
+def linear_probe(weight: Tensor, bias: Tensor) -> nn.Linear:
+    """From (K, D) weights and (K,) offsets."""
+    probe = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+    probe.load_state_dict({"weight": weight, "bias": bias}, assign=True)
+    return probe.requires_grad_(False)
+
+
 class SceneClassifier(nn.Module):
-    """A one-vs-all `dpm`, and kernel SVMs on the descriptors that `baselines` names.
+    """A one-vs-all `dpm`, and classifiers of the descriptors that `baselines` names: kernel SVMs, or a linear `probe`.
 
     `vocabulary` holds the spatial pyramid's words. `trained_on` holds the fingerprints of the training photos, so that
     an evaluation can tell them from test photos.
@@ -28,7 +34,7 @@ class SceneClassifier(nn.Module):
     vocabulary: Tensor
     trained_on: Tensor
 
-    def __init__(self, dpm: DPM, baselines: Mapping[str, KernelSVM], vocabulary: Tensor, trained_on: Tensor) -> None:
+    def __init__(self, dpm: DPM, baselines: Mapping[str, nn.Module], vocabulary: Tensor, trained_on: Tensor) -> None:
         super().__init__()
         self.dpm = dpm
         self.baselines = nn.ModuleDict(baselines)
@@ -70,8 +76,10 @@ class SceneClassifier(nn.Module):
 
     def score(self, images: Sequence[Tensor], names: Sequence[str] | None = None) -> tuple[dict[str, Tensor], Found]:
         """The (B, K) scores of the DPM and of the named baselines (default: all), and the DPM's best placements."""
-        best = self.dpm.best_placements(images)
         wanted = [name for name in self.baselines if names is None or name in names]
-        described = [describe(image.to(self.dpm.device), wanted, self.vocabulary) for image in images]
+        described = [
+            describe(image.to(self.dpm.device), wanted, self.vocabulary, self.dpm.extractor) for image in images
+        ]
+        best = self.dpm.best_placements(images)
         scores = {name: self.baselines[name](torch.stack([one[name] for one in described])) for name in wanted}
         return {"dpm": best["scores"]} | scores, best

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpm_torch.features.extractors import Extractor
+from dpm_torch.features.extractors import HOG, Extractor
 from dpm_torch.features.layouts import SlidingLayout
 from dpm_torch.features.pyramid import Canvas, Pyramid, extract_levels
 from dpm_torch.models.bank import FilterBank
@@ -55,7 +55,12 @@ class Screen:
 
     @staticmethod
     def of(banks: Sequence[FilterBank], extractor: Extractor) -> "Screen | None":
-        """None where it would not pay: without parts or padding, or for filters that are not smooth."""
+        """None where it would not pay: without parts or padding, or for filters that are not smooth.
+
+        Its margins rest on the statistics of HOG, so other features have none either.
+        """
+        if not isinstance(extractor, HOG):
+            return None
         if not all(bank.parts.shape[1] and min(map(min, bank.host_paddings)) >= BLOCK for bank in banks):
             return None
         root, inverse = (own.to(banks[0].parts.device) for own in _block_statistics(extractor))

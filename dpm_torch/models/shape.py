@@ -49,6 +49,10 @@ class Shapes:
     cell_masks: Tensor  # (N, h, w) bool, from the root's top-left corner, on a grid as large as the largest root
     grids: Tensor  # (N, 4): that grid's box
 
+    def __getitem__(self, rows: Tensor) -> "Shapes":
+        columns = self.chosen, self.scores, self.cell_masks, self.grids
+        return Shapes(self.windows[rows], self.groups.of_boxes(rows), *(own[rows] for own in columns))
+
 
 class ShapeModel(nn.Module):
     """A detector whose detections have masks, once `set_filters` has completed it.
@@ -66,7 +70,7 @@ class ShapeModel(nn.Module):
             raise ValueError("the components need equally many parts, and all or none of them a shape prior")
         self.dpm, self._filters, self._priors = dpm, nn.ModuleList(), nn.ModuleList(priors)
         self.grouping, self.rescoring = grouping, rescoring
-        self.segmenter: Callable[[Tensor], Segments] = segment  # or a `SegmentCache`
+        self.segmenter: Callable[[Tensor], Segments] = segment  # or one with a cache
 
     @property
     def classes(self) -> list[str]:
@@ -103,9 +107,16 @@ class ShapeModel(nn.Module):
         searched = self.dpm.candidates(images, thresholds.clamp(max=self.rescoring.shortlist), limit)
         for image, candidates in zip(images, searched, strict=True):
             segments = self.segments_of(image)
-            windows = self.rescore(image, segments, self.propose(image, segments, candidates, limit))
-            windows = windows[windows.scores > thresholds[windows.labels]]
-            shapes = self.infer(image, segments, windows)
+            windows = self.propose(image, segments, candidates, limit)
+            listed = self._shortlist(windows)
+            wanted = listed | (windows.scores > thresholds[windows.labels])
+            shapes = self.infer(image, segments, windows[wanted])
+            scores, order = shapes.scores.where(listed[wanted], shapes.windows.scores).sort(
+                descending=True, stable=True
+            )
+            kept = scores > thresholds[shapes.windows.labels[order]]
+            shapes = shapes[order[kept]]
+            windows = replace(shapes.windows, scores=scores[kept])
             found = {"boxes": windows.boxes, "scores": windows.scores, "labels": windows.labels}
             found |= {"parts": windows.filter_boxes[:, 1:], "masks": self.pixel_masks(image, shapes)}
             results.append(found | {"cell_masks": shapes.cell_masks, "grids": shapes.grids})
@@ -133,9 +144,13 @@ class ShapeModel(nn.Module):
 
     def rescore(self, image: Tensor, segments: Callable[[], Segments], windows: Windows) -> Windows:
         """`propose`'s windows with their final scores, best first."""
-        listed = (windows.scores > self.rescoring.shortlist) & (windows.ranks() < MOST_RESCORED)
+        listed = self._shortlist(windows)
         scores = windows.scores.masked_scatter(listed, self.infer(image, segments, windows[listed]).scores)
         return replace(windows, scores=scores).best_first()
+
+    def _shortlist(self, windows: Windows) -> Tensor:
+        rescores = bool(self.rescoring.blend or self.rescoring.support)
+        return (windows.scores > self.rescoring.shortlist) & (windows.ranks() < MOST_RESCORED) & rescores
 
     def infer(self, image: Tensor, segments: Callable[[], Segments], windows: Windows) -> Shapes:
         """Group each window's pixels, and find the best member of its bag (equation 10)."""
@@ -166,7 +181,7 @@ class ShapeModel(nn.Module):
         """(N, H, W), from the density maps, the colours and the priors. Without priors they are blank."""
         masks = windows.twins.new_zeros(len(windows), *groups.size)
         for index, rows in windows.by_component() if self.priors else ():
-            frames = Frames.of(image.to(self.dpm.device), windows[rows], groups.of_boxes(rows))
+            frames = Frames.of(image.to(self.dpm.device), windows[rows], groups.of_boxes(rows), self.dpm.extractor)
             masks[rows] = paste(refine(frames, self.priors[index]), windows[rows], groups.size)
         return masks
 

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dpm_torch.features.backbones import Backbone, affinities, whitened
+from dpm_torch.features.extractors import Extractor
 from dpm_torch.grouping.groups import Groups
 from dpm_torch.grouping.superpixels import colour_space, soft_colours
 from dpm_torch.models.masked import lattice
 from dpm_torch.models.windows import Windows
-from dpm_torch.ops.cropping import warp_box
+from dpm_torch.ops.cropping import crop, grown
 from dpm_torch.ops.histograms import to_pixels
+from dpm_torch.ops.resampling import resize
 from dpm_torch.rows import Rows
 
 SIDE, PART_SIDE = 96, 12  # pixels of a frame, and of a part's mean mask
@@ -27,6 +30,9 @@ _PART_REACH, _PART_WEIGHT = 1.3, 1.0  # a part's mean mask is this much larger t
 _NEIGHBOURS = [(s * y, s * x) for s in (1, -1, 3, -3) for y, x in ((0, 1), (1, 0), (1, 1), (1, -1))]
 _PRIOR, _DENSITY, _COLOUR, _SMOOTHNESS, _TIGHTNESS = 1.0, 2.5, 2.0, 3.5, 1.5  # weights, in log odds
 _BIAS, _FILL = 0.1, 4.0  # towards the object, and more so the more of its box the class usually fills
+_TOKENS = 24  # along a frame's side
+_ALIKE, _CLASS_TOKENS = 2.0, 6.0  # weights: of the votes of like tokens, and of the class's filter
+_FILTER_FRAMES = 100
 _ROUNDS, _FRAMES_AT_ONCE = 3, 8
 
 
@@ -38,11 +44,18 @@ class Frames(Rows):
     density: Tensor  # (N, SIDE, SIDE)
     within: Tensor  # (N, SIDE, SIDE) bool: what lies within the photo
     parts: Tensor  # (N, P, 4): their boxes, as shares of the frame
+    tokens: Tensor  # (N, _TOKENS, _TOKENS, D) float16: a pretrained network's, of the frame alone; D is 0 for HOG
 
     @staticmethod
-    def of(image: Tensor, windows: Windows, groups: Groups) -> "Frames":
-        boxes, twins, pixels = windows.boxes, windows.twins, to_pixels(image)
-        crops = torch.stack([warp_box(pixels, box, (_MARGIN, _MARGIN), (SIDE, SIDE)) for box in boxes.tolist()])
+    def of(image: Tensor, windows: Windows, groups: Groups, extractor: Extractor) -> "Frames":
+        boxes, twins = windows.boxes, windows.twins
+        regions = [crop(image, grown(box, (_MARGIN, _MARGIN))) for box in boxes.tolist()]
+        crops = torch.stack([resize(to_pixels(own), (SIDE, SIDE)) for own in regions])
+        tokens = crops.new_zeros(len(crops), 0, _TOKENS, _TOKENS)
+        if isinstance(extractor, Backbone):
+            maps = (extractor.tokens(own, _TOKENS**2).maps.permute(2, 0, 1) for own in regions)
+            tokens = torch.stack([resize(own, (_TOKENS, _TOKENS)) for own in maps])
+        tokens = torch.where(twins[:, None, None, None], tokens.flip(3), tokens).permute(0, 2, 3, 1).half()
         crops = torch.where(twins[:, None, None, None], crops.flip(3), crops).round().byte()
         sides = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
         frames = boxes + sides * boxes.new_tensor([-_MARGIN, -_MARGIN, _MARGIN, _MARGIN])
@@ -52,21 +65,26 @@ class Frames(Rows):
         parts[twins, :, ::2] = 1 - parts[twins, :, ::2].flip(2)
         positions = lattice(frames, twins, (SIDE, SIDE))
         within = groups.at(torch.ones_like(groups.density), *positions) > 0
-        return Frames(crops.expand(-1, 3, -1, -1), groups.at(groups.density, *positions), within, parts)
+        return Frames(crops.expand(-1, 3, -1, -1), groups.at(groups.density, *positions), within, parts, tokens)
 
 
 class ShapePrior(nn.Module):
-    """How often each pixel belongs to the object: `whole` (SIDE, SIDE) in the frame, and `parts` around each part."""
+    """How often each pixel belongs to the object: `whole` (SIDE, SIDE) in the frame, and `parts` around each part.
+
+    With pretrained features, `token_filter` (D + 1,) holds the weights and the offset of a token's log odds.
+    """
 
     whole: Tensor
     parts: Tensor
+    token_filter: Tensor | None
 
-    def __init__(self, whole: Tensor, parts: Tensor) -> None:
+    def __init__(self, whole: Tensor, parts: Tensor, token_filter: Tensor | None = None) -> None:
         super().__init__()
         if whole.shape != (SIDE, SIDE) or parts.shape[1:] != (PART_SIDE, PART_SIDE):
             raise ValueError(f"a shape prior has {SIDE} pixels a side, and each of its parts {PART_SIDE}")
         self.register_buffer("whole", whole)
         self.register_buffer("parts", parts.float())
+        self.register_buffer("token_filter", token_filter)
 
     @staticmethod
     def vague(parts: int, device: torch.device) -> "ShapePrior":
@@ -76,11 +94,12 @@ class ShapePrior(nn.Module):
         return ShapePrior(blob, blob.new_full((parts, PART_SIDE, PART_SIDE), torch.nan))
 
     @staticmethod
-    def mean_of(masks: Tensor, parts: Tensor) -> "ShapePrior":
-        """From (N, SIDE, SIDE) masks and their frames' (N, P, 4) parts."""
-        masks, (down, across) = masks.float(), _part_samples(parts)
+    def mean_of(masks: Tensor, frames: Frames) -> "ShapePrior":
+        """From (N, SIDE, SIDE) masks and their frames."""
+        masks, (down, across) = masks.float(), _part_samples(frames.parts)
         own = F.normalize(down, p=1, dim=2).mT @ masks[:, None] @ F.normalize(across, p=1, dim=2)
-        return ShapePrior(F.avg_pool2d(masks.mean(0)[None], 3, 1, 1)[0], own.mean(0))
+        token_filter = _token_filter(frames.tokens, _on_tokens(masks)) if frames.tokens.numel() else None
+        return ShapePrior(F.avg_pool2d(masks.mean(0)[None], 3, 1, 1)[0], own.mean(0), token_filter)
 
     def forward(self, parts: Tensor) -> Tensor:
         """The (N, SIDE, SIDE) prior of frames whose parts lie at (N, P, 4)."""
@@ -89,6 +108,25 @@ class ShapePrior(nn.Module):
         down, across = (own * taper for own in _part_samples(parts[:, known]))
         votes, weights = (down @ self.parts[known] @ across.mT).sum(1), down.sum(3).mT @ across.sum(3)
         return (self.whole + _PART_WEIGHT * votes) / (1 + _PART_WEIGHT * weights)
+
+
+def _on_tokens(maps: Tensor) -> Tensor:
+    return F.avg_pool2d(maps, SIDE // _TOKENS).flatten(1)
+
+
+def _on_box(values: Tensor) -> Tensor:
+    """(N, tokens) values at the pixels of the frames' boxes."""
+    return F.interpolate(values.view(-1, 1, _TOKENS, _TOKENS), (SIDE, SIDE), mode="bicubic")[:, 0][_BOX]
+
+
+def _token_filter(tokens: Tensor, shares: Tensor) -> Tensor:
+    """The discriminant of frames' tokens, given their (N, tokens) shares of object. The two means score 1 and -1."""
+    step = -(-len(tokens) // _FILTER_FRAMES)
+    tokens, shares = tokens[::step].flatten(0, 2).float(), shares[::step].flatten()
+    figure, ground = F.normalize(torch.stack([shares, 1 - shares]) + 1e-9, p=1) @ tokens
+    weights = whitened((figure - ground)[None], tokens)[0]
+    weights = 2 * weights / (weights @ (figure - ground)).clamp(min=1e-6)
+    return torch.cat([weights, -(weights @ (figure + ground))[None] / 2])
 
 
 def _part_samples(parts: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,6 +156,10 @@ def _refine(frames: Frames, prior: ShapePrior) -> Tensor:
     density = frames.density[_BOX] / frames.density[_BOX].amax((1, 2), True).clamp(min=1e-6)
     fixed = _PRIOR * prior(frames.parts)[_BOX].logit(0.03) + _DENSITY * (density - 0.4 * density.amax((1, 2), True))
     fixed += _BIAS + _FILL * (prior.whole[_BOX].mean() - 0.5).clamp(-0.2, 0.15)
+    alike = affinities(frames.tokens.float()) if frames.tokens.numel() else None
+    if alike is not None and prior.token_filter is not None:
+        scores = frames.tokens.float() @ prior.token_filter[:-1] + prior.token_filter[-1]
+        fixed += _CLASS_TOKENS * _on_box(scores)
     odds = fixed.new_full(frames.density.shape, -10)
     odds[_BOX] = fixed
     for _ in range(_ROUNDS):
@@ -126,9 +168,12 @@ def _refine(frames: Frames, prior: ShapePrior) -> Tensor:
             torch.stack([beliefs, (1 - beliefs) * frames.within], 1).flatten(2) @ colours, p=1, dim=2
         )
         figure, ground = ((histograms + 1e-3) @ colours.mT).log().unflatten(2, (SIDE, SIDE))[_BOX].unbind(1)
+        cues = fixed + _COLOUR * (figure - ground)
+        if alike is not None:
+            cues += _ALIKE * _on_box((alike @ _on_tokens(beliefs)[..., None]).logit(0.02))
         for _ in range(2):
             pulls = (bonds * torch.stack(around((odds / 2).tanh()))).mean(0)
-            odds[_BOX] = _tightened(fixed + _COLOUR * (figure - ground) + _SMOOTHNESS * pulls)
+            odds[_BOX] = _tightened(cues + _SMOOTHNESS * pulls)
     return odds
 
 

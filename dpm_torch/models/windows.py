@@ -15,8 +15,7 @@ from dpm_torch.models.candidates import Boxed, Candidates
 from dpm_torch.models.dpm import DPM
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.ops.boxes import iou
-from dpm_torch.ops.cropping import warp_box
-from dpm_torch.ops.histograms import to_pixels
+from dpm_torch.ops.cropping import grown
 from dpm_torch.rows import Rows
 
 _MARGIN = 0.25  # of a given box's side, which is searched too
@@ -78,10 +77,10 @@ def place_in_boxes(dpm: DPM, image: Tensor, boxes: Tensor, labels: Tensor) -> Wi
     """
     if boxes.shape != (len(labels), 4) or not set(labels.tolist()) <= set(range(len(dpm.classes))) or not len(labels):
         raise ValueError("expected one or more boxes of shape (N, 4), and for each the index of one of the classes")
-    pixels, labels, pieces, order = to_pixels(image.to(dpm.device)), labels.to(dpm.device), [], []
-    limits = pixels.new_tensor([image.shape[2], image.shape[1]])
-    corners = boxes[:, :2].to(pixels).clamp(min=0).minimum(limits - 1)
-    boxes = torch.cat([corners, boxes[:, 2:].to(pixels).clamp(corners + 1, limits)], 1)
+    image, labels, pieces, order = image.to(dpm.device), labels.to(dpm.device), [], []
+    limits = dpm.thresholds.new_tensor([image.shape[2], image.shape[1]])
+    corners = boxes[:, :2].to(limits).clamp(min=0).minimum(limits - 1)
+    boxes = torch.cat([corners, boxes[:, 2:].to(limits).clamp(corners + 1, limits)], 1)
     for label in labels.unique().tolist():
         [bank] = dpm.banks([label])
         heights, widths = bank.root_sizes.T.float() * 8 * _ENLARGEMENT
@@ -91,8 +90,9 @@ def place_in_boxes(dpm: DPM, image: Tensor, boxes: Tensor, labels: Tensor) -> Wi
             aspect = float((heights / widths).new_tensor((y2 - y1) / (x2 - x1)).clamp(*(heights / widths).aminmax()))
             width = math.sqrt(float((heights * widths).mean()) / aspect) * (1 + 2 * _MARGIN)
             size = round(width * aspect), round(width)
-            crop = warp_box(pixels, (x1, y1, x2, y2), (_MARGIN, _MARGIN), size) / 255
-            crops.append(fill_levels(crop, dpm.extractor, SlidingLayout(_SCALES).plan(size)[:_SCALES], dpm.compiled))
+            plans = [plan.after_resizing(size) for plan in SlidingLayout(_SCALES).plan(size)[:_SCALES]]
+            region = grown((x1, y1, x2, y2), (_MARGIN, _MARGIN))
+            crops.append(fill_levels(image, dpm.extractor, plans, dpm.compiled, region)._replace(size=size))
         pyramid = dpm.pack(crops)
         sides = pyramid.image_sizes.flip(1).repeat(1, 2) / (1 + 2 * _MARGIN)
         inner = sides * sides.new_tensor([_MARGIN, _MARGIN, 1 + _MARGIN, 1 + _MARGIN])

@@ -8,17 +8,34 @@ from torch.nn import functional as F
 
 from dpm_torch.ops.resampling import resize
 
+Region = tuple[int, int, int, int]  # a box of whole pixels, which may reach beyond its image
+
 _SIDE = 50  # samples along each side of the box
 _FAINT = 0.1  # of the strongest edge
 
 
+def grown(box: Sequence[float], margins: tuple[float, float]) -> Region:
+    """The pixels of a box with (y, x) `margins`, given as shares of its sides. There is at least one."""
+    x, y = margins[1] * (box[2] - box[0]), margins[0] * (box[3] - box[1])
+    left, top = round(box[0] - x), round(box[1] - y)
+    return left, top, max(round(box[2] + x), left + 1), max(round(box[3] + y), top + 1)
+
+
+def crop(image: Tensor, region: Region) -> Tensor:
+    """A region of a (C, H, W) image. Edge pixels repeat beyond it."""
+    for axis, (start, end) in (1, region[1::2]), (2, region[::2]):
+        if start >= 0 and end <= image.shape[axis]:
+            image = image.narrow(axis, start, end - start)
+        else:
+            image = image.index_select(
+                axis, torch.arange(start, end, device=image.device).clamp(0, image.shape[axis] - 1)
+            )
+    return image
+
+
 def warp_box(image: Tensor, box: Sequence[float], margins: tuple[float, float], size: tuple[int, int]) -> Tensor:
-    """A box of a (C, H, W) image, with (y, x) `margins` as shares of its sides, resized. Edge pixels repeat beyond."""
-    for axis, start, end, share in (1, box[1], box[3], margins[0]), (2, box[0], box[2], margins[1]):
-        first = round(start - share * (end - start))
-        pixels = torch.arange(first, max(round(end + share * (end - start)), first + 1), device=image.device)
-        image = image.index_select(axis, pixels.clamp(0, image.shape[axis] - 1))
-    return resize(image, size)
+    """The `grown` box of a (C, H, W) image, resized."""
+    return resize(crop(image, grown(box, margins)), size)
 
 
 def recrop(image: Tensor, box: Tensor, energy: float = 0.999) -> Tensor:

@@ -41,6 +41,17 @@ def _area_taps(source: int, target: int, device: torch.device) -> tuple[Tensor, 
     return torch.tensor(rows, dtype=torch.long, device=device), torch.tensor(weights, dtype=torch.float, device=device)
 
 
+def interpolation(source: int, start: float, step: float, count: int, device: torch.device) -> Tensor:
+    """The (count, source) weights that resample a line at cells of width `step` from `start`. Its ends repeat.
+
+    >>> interpolation(2, 0.0, 0.5, 4, torch.device("cpu"))[:, 1]
+    tensor([0.0000, 0.2500, 0.7500, 1.0000])
+    """
+    centres = ((torch.arange(count, device=device) + 0.5) * step + (start - 0.5)).clamp(0, source - 1)
+    weights = (max(step, 1) - (centres[:, None] - torch.arange(source, device=device)).abs()).clamp(min=0)
+    return weights / weights.sum(1, keepdim=True)
+
+
 def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     """Resize (..., H, W) to `size` = (h, w), as float32 on the input's own scale of values.
 

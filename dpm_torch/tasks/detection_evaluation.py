@@ -10,13 +10,15 @@ from torch.utils.tensorboard import SummaryWriter
 
 from dpm_torch.data.samples import Dataset, Instance, Sample, split_pose
 from dpm_torch.data.splits import without_leaks
-from dpm_torch.metrics.detection import Ranking, match, mean_of_known
+from dpm_torch.data.writers import Detections
+from dpm_torch.metrics.detection import MISS, Ranking, match, mean_of_known
 from dpm_torch.models.dpm import DPM
 from dpm_torch.tasks.prediction import photo_batches, require_known
 from dpm_torch.viz.tables import percent_table
 
 WINDOWS = 500  # of each class in each photo, whatever their scores, enter NMS
 _CURVE_POINTS = 100
+_REVIEWED = 20  # detections of a photo are kept for the report
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class DetectionResults:
     dataset: Dataset
     rankings: dict[str, Ranking]
     strict: dict[str, Ranking]  # empty without poses
+    photos: Sequence[Detections] = ()  # the best detections above their classes' thresholds, judged
 
     def metrics(self) -> dict[str, float]:
         """The mean AP, and that of each class that has test objects."""
@@ -63,11 +66,11 @@ class Judge:
     def add(self, name: str, scores: Tensor, outcomes: Tensor, ignored: Tensor) -> None:
         self.judged[name].append((scores, outcomes, int((~ignored).sum())))
 
-    def add_boxes(self, sample: Sample, name: str, scores: Tensor, boxes: Tensor, *pose: bool) -> None:
-        """A class's detections in a photo, in any order. `pose` is for `_truth`."""
+    def add_boxes(self, sample: Sample, name: str, scores: Tensor, boxes: Tensor, *pose: bool) -> Tensor:
+        """Judge a class's detections in a photo, which come best first. `pose` is for `_truth`."""
         truth, ignored = _truth(sample.instances or (), name, *pose)
-        scores, order = scores.cpu().sort(descending=True, stable=True)
-        self.add(name, scores, match(boxes.cpu()[order], truth, ignored), ignored)
+        self.add(name, scores.cpu(), outcomes := match(boxes.cpu(), truth, ignored), ignored)
+        return outcomes
 
     def rankings(self) -> dict[str, Ranking]:
         columns = {name: zip(*own, strict=True) for name, own in self.judged.items() if own}
@@ -81,14 +84,21 @@ def evaluate_detections(model: DPM, dataset: Dataset, classes: Sequence[str]) ->
     dataset, model = without_leaks(dataset, model.trained_on), model.only(classes)
     names = {instance.name for sample in dataset.train + dataset.test for instance in sample.instances or ()}
     posed = [name for name in classes if name not in names and split_pose(name)[1]]
-    lenient, strict = Judge(classes), Judge(posed)
+    lenient, strict, photos = Judge(classes), Judge(posed), []
     for rows, images in photo_batches([sample.path for sample in dataset.test], "testing"):
-        for row, found in zip(rows, model(images, -math.inf, WINDOWS, benchmark=True), strict=True):
+        for row, image, found in zip(rows, images, model(images, -math.inf, WINDOWS, benchmark=True), strict=True):
+            sample, found = dataset.test[row], {key: found[key].cpu() for key in ("scores", "boxes", "labels")}
+            found["wrong"] = torch.zeros(len(found["scores"]), dtype=torch.bool)
             for label, name in enumerate(classes):
-                own = [found[key][found["labels"] == label] for key in ("scores", "boxes")]
-                for judge in (lenient, strict)[: 1 + (name in posed)]:
-                    judge.add_boxes(dataset.test[row], name, own[0], own[1], name in posed, judge is strict)
-    return DetectionResults(dataset, lenient.rankings(), strict.rankings())
+                own = found["labels"] == label
+                scores, boxes = found["scores"][own], found["boxes"][own]
+                found["wrong"][own] = lenient.add_boxes(sample, name, scores, boxes, name in posed) == MISS
+                if name in posed:
+                    strict.add_boxes(sample, name, scores, boxes, True, True)
+            sure = (found["scores"] > model.thresholds.cpu()[found["labels"]]).nonzero()[:_REVIEWED, 0]
+            kept = {key: values[sure] for key, values in found.items()}
+            photos.append(Detections(sample.path, sample.file_name, (image.shape[1], image.shape[2]), kept))
+    return DetectionResults(dataset, lenient.rankings(), strict.rankings(), photos)
 
 
 def _truth(

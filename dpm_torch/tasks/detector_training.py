@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dpm_torch.data.images import read_image
+from dpm_torch.data.images import read_image, upright_size
 from dpm_torch.errors import require
+from dpm_torch.features.backbones import Backbone
 from dpm_torch.features.extractors import Extractor
 from dpm_torch.features.layouts import LevelPlan, Size, SlidingLayout
 from dpm_torch.features.pyramid import ImageLevels, Level, fill_levels
@@ -20,13 +21,13 @@ from dpm_torch.models.component import Component
 from dpm_torch.models.dpm import DPM
 from dpm_torch.models.initialisation import aspect_groups, left_right_clusters, root_size, with_parts
 from dpm_torch.models.rules import PlacementRule
-from dpm_torch.progress import progress
+from dpm_torch.ops.cropping import Region
 from dpm_torch.tasks.detector_settings import DetectorSettings
 from dpm_torch.tasks.run import Run
 from dpm_torch.training.calibration import calibrate
-from dpm_torch.training.latent_svm import LatentSVM, fit
 from dpm_torch.training.mining import Positive, Problem
 from dpm_torch.training.targets import Cutout, Target, cut_out, warped_features
+from dpm_torch.training.tokens import fit_projection
 from dpm_torch.training.whitening import Background, Whitener
 
 _POSITIVE_BYTES, _NEGATIVE_BYTES = 2.5e9, 1e9  # of pyramids kept in memory; the rest are computed again
@@ -43,6 +44,18 @@ class Photos:
     negatives: Tensor  # (I, K) bool: the classes that each is mined for
     objects: Mapping[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # see `Problem`
 
+    def around(self, targets: Sequence[Target]) -> "Photos":
+        """Also mine the targets' own photos, away from their boxes."""
+        negatives, boxes = self.negatives.clone(), dict[int, list[Target]]()
+        for target in targets:
+            negatives[target.photo, target.label] = True
+            boxes.setdefault(target.photo, []).append(target)
+        objects = {
+            photo: (torch.tensor([t.label for t in own]), torch.tensor([t.box for t in own], dtype=torch.float))
+            for photo, own in boxes.items()
+        }
+        return Photos(self.paths, negatives, objects | dict(self.objects))
+
 
 class DetectorTrainer:
     """Trains detectors for some classes. It keeps the negatives' features from one training to the next."""
@@ -50,20 +63,33 @@ class DetectorTrainer:
     def __init__(self, photos: Photos, classes: Sequence[str], extractor: Extractor, run: Run) -> None:
         self.photos, self.classes, self.extractor, self.run = photos, classes, extractor.to(run.device), run
         self.generator = torch.Generator().manual_seed(run.seed)
-        self.callbacks = run.callbacks()
         self.read = functools.lru_cache(1)(lambda photo: read_image(photos.paths[photo]).to(run.device))
+        self.has_trained = False
         self.negative_store = Store(_NEGATIVE_BYTES, pyramid_bytes)
-        # A random order, but one in which even a class with few negatives meets them early.
-        order = torch.randperm(len(photos.paths), generator=self.generator)
-        places = photos.negatives[order].cumsum(0).masked_fill(~photos.negatives[order], len(order) + 1).amin(1)
-        self.negative_order = order[places.argsort(stable=True)][: int(photos.negatives.any(1).sum())].tolist()
+        self.negative_order = self._order(photos.negatives)
 
-    @functools.cached_property
-    def background(self) -> Background:
+    def _order(self, wanted: Tensor) -> list[int]:
+        """The photos with any of (I, K) `wanted`, at random; but even a class with few of them meets those early."""
+        order = torch.randperm(len(wanted), generator=self.generator)
+        places = wanted[order].cumsum(0).masked_fill(~wanted[order], len(order) + 1).amin(1)
+        return order[places.argsort(stable=True)][: int(wanted.any(1).sum())].tolist()
+
+    def _pool(self, targets: Sequence[Target], settings: DetectorSettings) -> tuple[Photos, list[int]]:
+        """What is mined, and in which order."""
+        if not settings.mine_positives:
+            return self.photos, self.negative_order[: settings.negative_photos]
+        shown = torch.zeros_like(self.photos.negatives)
+        shown[[target.photo for target in targets], [target.label for target in targets]] = True
+        own = iter(self._order(shown))
+        turns = itertools.chain(*itertools.zip_longest(own, own, self.negative_order))
+        pool = [photo for photo in dict.fromkeys(turns) if photo is not None]
+        return self.photos.around(targets), pool[: settings.negative_photos]
+
+    def _background(self, cell_size: int) -> Background:
         """From three octaves of some negatives, and their mirror images."""
         maps = []
         for image in map(self.read, self.negative_order[:_BACKGROUND_PHOTOS]):
-            plans = SlidingLayout(1, resolution=500).plan((image.shape[1], image.shape[2]))
+            plans = SlidingLayout(1, cell_size, resolution=500).plan((image.shape[1], image.shape[2]))
             maps += self.extractor(image, [plan.roots for plan in plans[:3] if min(plan.roots.shape) > 0])
         require(maps, "the negative photos are too small to learn from")
         return Background(maps + [self.extractor.mirror(own) for own in maps])
@@ -76,6 +102,10 @@ class DetectorTrainer:
 
         A `rule` restricts every window. The boxes, which should then be whole photos, only give the start.
         """
+        if isinstance(self.extractor, Backbone) and not self.has_trained:
+            examples = [(target.photo, target.label, target.box) for target in targets]
+            fit_projection(self.extractor, self.read, len(self.photos.paths), examples, self.run.team)
+        self.has_trained = True
         components, warped = self._start(targets, settings, mean_aspect=rule is not None)
         roots = [
             [(c.root.shape[0], c.root.shape[1]) for c in components if c.label == k] for k in range(len(self.classes))
@@ -85,31 +115,29 @@ class DetectorTrainer:
         if len(usable) < len(self.classes):  # fail before the long work
             self._report(targets, [usable[label] for label in range(len(self.classes))], settings, title)
         count, layout = len(self.photos.paths), settings.layout(settings.levels_per_octave.mining)
-        pool = self.negative_order[: settings.negative_photos]
+        photos, pool = self._pool(targets, settings)
         supply = itertools.cycle(pool)
 
         def trained(stage: str, positives: list[Positive], levels: Callable[[int], ImageLevels]) -> tuple[DPM, Problem]:
             """The trainer's images are the photos, and then one for each target."""
             detection = settings.layout(settings.levels_per_octave.detection)
             dpm = DPM(self.classes, components, self.extractor, detection, rule or PlacementRule(), settings.radius)
-            dpm.to(self.run.device)
-            if self.run.compiled:
-                dpm.compile()
+            self.run.prepare(dpm)
             # Mining needs many steps to settle, so a round that asks for more photos than there are is repeated.
             sizes = [min(n, len(pool)) for n in rounds[stage] for _ in range(min(-(-n // len(pool)), _MAX_REPEATS))]
             turns = [torch.tensor(list(itertools.islice(supply, size))) for size in sizes]
             problem = Problem(
                 lambda image: self._negative(image, layout) if image < count else levels(image - count),
                 positives,
-                self.photos.negatives,
+                photos.negatives,
                 PlacementRule(inside_image=True) if stage == "warped" else rule or near_box,
                 dpm.rule,
                 turns,
-                self.photos.objects,
+                photos.objects,
                 len(pool),
+                settings.negative_overlap,
             )
-            if turns:
-                fit(LatentSVM(dpm, problem, settings.svm, title + stage, self.run.seed), len(turns), self.callbacks)
+            self.run.fit(dpm, problem, settings.svm, title + stage, len(turns))
             return dpm, problem
 
         rounds, near_box = vars(settings.rounds), PlacementRule(min_box_overlap=settings.min_overlap)
@@ -124,7 +152,9 @@ class DetectorTrainer:
             components = [with_parts(component, settings.parts, size, self.generator) for component in components]
         dpm, problem = trained("parts", free, cut_levels)
 
-        self._report(targets, calibrate(dpm, problem, settings.predict_boxes), settings, title)
+        self._report(targets, calibrate(dpm, problem, settings.predict_boxes, self.run.team), settings, title)
+        if settings.threshold is not None:
+            dpm.thresholds.fill_(settings.threshold)
         return dpm
 
     def _report(self, targets: Sequence[Target], used: list[int], settings: DetectorSettings, title: str) -> None:
@@ -138,23 +168,25 @@ class DetectorTrainer:
 
     def _start(
         self, targets: Sequence[Target], settings: DetectorSettings, mean_aspect: bool
-    ) -> tuple[list[Component], dict[int, tuple[int, Tensor]]]:
+    ) -> tuple[list[Component], list[tuple[int, Tensor]]]:
         """A root for each class and aspect group; and each target's component, with its features warped to that."""
         groups: list[tuple[int, list[int], Size]] = []
         for label in range(len(self.classes)):
             own = torch.tensor([number for number, target in enumerate(targets) if target.label == label])
             boxes = torch.tensor([targets[number].box for number in own], dtype=torch.float)
             for rows in aspect_groups(boxes, min(settings.components, max(len(boxes) // _MIN_GROUP, 1))):
-                height, width = (max(s, -(-settings.part_size // 2)) for s in root_size(boxes[rows], 8, mean_aspect))
+                sides = root_size(boxes[rows], settings.cell_size, mean_aspect)
+                height, width = (max(side, -(-settings.part_size // 2)) for side in sides)
                 groups.append((label, own[rows].tolist(), (height, width)))
         group_of = {number: index for index, (_, numbers, _) in enumerate(groups) for number in numbers}
-        warped = {}
-        for number, (photo, _, box, _) in enumerate(progress(targets, "warping")):
-            features = warped_features(self.read(photo), box, groups[group_of[number]][2], self.extractor)
-            warped[number] = group_of[number], features.half()
 
+        def warp(number: int) -> tuple[int, Tensor]:
+            (photo, _, box, _), index = targets[number], group_of[number]
+            return index, warped_features(self.read(photo), box, groups[index][2], self.extractor).half()
+
+        warped = self.run.team.map(warp, range(len(targets)), "warping", "boxes")
         components = []
-        whitener_for = functools.lru_cache(8)(lambda size: Whitener(self.background, size))
+        whitener_for = functools.lru_cache(8)(functools.partial(Whitener, self._background(settings.cell_size)))
         for label, numbers, size in groups:
             windows = torch.stack([warped[number][1] for number in numbers]).float()
             if settings.mirrored:
@@ -172,17 +204,15 @@ class DetectorTrainer:
         """Where each target's root may lie, and a source of the features there."""
         layout = replace(settings.layout(settings.levels_per_octave.relabelling), resolution=None)
         store = Store(_POSITIVE_BYTES, pyramid_bytes)
-        cutouts: list[Cutout] = []
+        cutouts = [
+            cut_out(upright_size(self.photos.paths[photo]), box, roots[label], layout, settings.min_overlap)
+            for photo, label, box, _ in targets
+        ]
 
         def levels(number: int) -> ImageLevels:
-            rows, columns, _, plans = cutouts[number]
-            return store.get(number, lambda: self._fill(self.read(targets[number].photo)[:, rows, columns], plans))
+            region, _, plans = cutouts[number]
+            return store.get(number, lambda: self._fill(self.read(targets[number].photo), plans, region))
 
-        for number, (photo, label, box, _) in enumerate(progress(targets, "cutting out")):
-            _, height, width = self.read(photo).shape
-            cutouts.append(cut_out((height, width), box, roots[label], layout, settings.min_overlap))
-            if cutouts[-1].plans and not store.is_full:
-                levels(number)  # while the photo is decoded
         return cutouts, levels
 
     def _negative(self, photo: int, layout: SlidingLayout) -> ImageLevels:
@@ -192,8 +222,8 @@ class DetectorTrainer:
 
         return self.negative_store.get((photo, layout), compute)
 
-    def _fill(self, image: Tensor, plans: Sequence[LevelPlan]) -> ImageLevels:
-        return in_half_precision(fill_levels(image, self.extractor, plans, self.run.compiled))
+    def _fill(self, image: Tensor, plans: Sequence[LevelPlan], region: Region | None = None) -> ImageLevels:
+        return in_half_precision(fill_levels(image, self.extractor, plans, self.run.compiled, region))
 
 
 def _as_image(window: Tensor) -> ImageLevels:

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from dpm_torch.data.images import read_image
-from dpm_torch.data.samples import Dataset, split_pose
-from dpm_torch.data.writers import Detections, write_coco
+from dpm_torch.data.samples import Dataset, Sample, split_pose
+from dpm_torch.data.writers import Detections
 from dpm_torch.metrics.detection import is_localized
-from dpm_torch.models.localizer import Located
+from dpm_torch.models.localizer import Localizer, Located
+from dpm_torch.progress import progress
 from dpm_torch.viz.placements import draw_boxes
 from dpm_torch.viz.sheets import log_sheet
 from dpm_torch.viz.tables import percent_table
@@ -34,9 +35,8 @@ class LocalizationResults:
         verdicts: dict[str, list[Tensor]] = {}
         for sample, located in zip(self.dataset.train, self.located, strict=True):
             for column, label in enumerate(sample.labels if sample.instances else ()):
-                truth = [i.box for i in sample.instances or () if i.name in (label, split_pose(label)[0])]
                 boxes = torch.stack([located.boxes[:, column], located.cropped[:, column]], 1)
-                verdicts.setdefault(label, []).append(is_localized(boxes, torch.tensor(truth).view(-1, 4)))
+                verdicts.setdefault(label, []).append(is_localized(boxes, _truth(sample, label)))
         return {label: torch.stack(verdicts[label]).double().mean(0) for label in sorted(verdicts)}
 
     def metrics(self) -> dict[str, float]:
@@ -62,14 +62,26 @@ class LocalizationResults:
             ]
         )
 
-    def write_boxes(self, path: Path) -> None:
-        """The last stage's cropped boxes, as a COCO data set."""
-        classes, photos = self.dataset.classes, []
-        for sample, located in zip(self.dataset.train, self.located, strict=True):
-            labels = torch.tensor([classes.index(label) for label in sample.labels])
-            found = {"boxes": located.cropped[-1], "scores": located.scores[-1].clamp(min=_NO_SCORE), "labels": labels}
-            photos.append(Detections(sample.file_name, located.size, found))
-        write_coco(path, classes, photos)
+    def boxes(self, model: Localizer, most: int) -> list[Detections]:
+        """The last stage's cropped boxes, up to `most` of each label, numbered among the data set's classes."""
+        numbers, photos = {name: label for label, name in enumerate(self.dataset.classes)}, []
+        pairs = list(zip(self.dataset.train, self.located, strict=True))
+        for sample, located in progress(pairs, "further instances") if most > 1 else pairs:
+            found, names = {"boxes": located.cropped[-1], "scores": located.scores[-1]}, list(sample.labels)
+            if most > 1:
+                found = model.instances(read_image(sample.path), list(map(model.classes.index, names)), most, located)
+                names = [model.classes[label] for label in found["labels"]]
+            found |= {
+                "scores": found["scores"].clamp(min=_NO_SCORE),
+                "labels": torch.tensor([numbers[n] for n in names]),
+            }
+            if sample.instances:
+                hits = [
+                    is_localized(box, _truth(sample, name)) for box, name in zip(found["boxes"], names, strict=True)
+                ]
+                found["wrong"] = ~torch.stack(hits)
+            photos.append(Detections(sample.path, sample.file_name, located.size, found))
+        return photos
 
     def log(self, writer: SummaryWriter) -> None:
         """Sheets of each label's photos, with a step for each stage."""
@@ -87,6 +99,10 @@ class LocalizationResults:
         stages = [{"red": own, "yellow": cropped} for own, cropped in zip(before, after, strict=True)]
         stages[1:] = [{"deepskyblue": last} | own for last, own in zip(after, stages[1:], strict=False)]
         return draw_boxes(image, stages, Path(sample.file_name).name, _TILE)
+
+
+def _truth(sample: Sample, label: str) -> Tensor:
+    return torch.tensor([i.box for i in sample.instances or () if i.name in (label, split_pose(label)[0])]).view(-1, 4)
 
 
 def _stage_name(stage: int) -> str:

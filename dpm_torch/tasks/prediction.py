@@ -1,5 +1,6 @@
 """Running a saved model on new photos."""
 
+import io
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,16 +9,23 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from dpm_torch.data.exports import below
 from dpm_torch.data.images import read_image
-from dpm_torch.data.writers import Detections, run_lengths, write_coco, write_predictions
+from dpm_torch.data.writers import Detections, run_lengths, write_predictions
 from dpm_torch.errors import InputError
-from dpm_torch.models.saving import Model
+from dpm_torch.files import write_atomically
+from dpm_torch.models.saving import Model, detector_of
 from dpm_torch.models.scene import SceneClassifier
+from dpm_torch.models.shape import ShapeModel
 from dpm_torch.progress import progress
+from dpm_torch.tasks.output import Output
+from dpm_torch.viz.detections import draw_detections
+from dpm_torch.viz.report import Findings
 
 _BATCH_PHOTOS = 64
 _BATCH_BYTES = 100_000_000  # decoded
 _BYTES_AHEAD = 10_000_000  # of files
+_DRAWN, _DRAWN_SIDE = 30, 1600  # the most results on a drawn photo, and its pixels across
 
 
 def photo_batches(
@@ -63,31 +71,50 @@ def require_known(wanted: Iterable[str], classes: Sequence[str]) -> None:
         raise InputError(f"the model has no class {', '.join(unknown)}. {choice}")
 
 
-def result_name(model: Model) -> str:
-    """The file that `predict` writes."""
-    return "predictions.csv" if isinstance(model, SceneClassifier) else "annotations.json"
-
-
 @torch.no_grad()
 def predict(
-    model: Model, paths: Sequence[Path], root: Path, threshold: float | None, folder: Path
+    model: Model, paths: Sequence[Path], root: Path, threshold: float | None
 ) -> tuple[list[Detections], list[str]]:
-    """Label the readable photos, naming them by their path below `root`. Returns the results, and the failures.
-
-    A scene model leaves a photo's label empty if its confidence is not above `threshold`.
-    """
+    """Label the readable photos, naming them by their path below `root`. Returns the results, and the failures."""
     is_scene = isinstance(model, SceneClassifier)
     photos: list[Detections] = []
     failures: list[str] = []
     for rows, images in photo_batches(paths, "predicting", failures):
-        for row, image, found in zip(rows, images, model(images, None if is_scene else threshold), strict=True):
-            kept = {name: found[name][: 1 if is_scene else None].cpu() for name in ("boxes", "scores", "labels")}
+        # A shape model's masks each have their photo's size, so they are not kept for a whole batch.
+        batches = ([image] for image in images) if isinstance(model, ShapeModel) else [images]
+        results = (found for batch in batches for found in model(batch, None if is_scene else threshold))
+        for row, image, found in zip(rows, images, results, strict=True):
+            kept = {
+                name: found[name][: 1 if is_scene else None].cpu() for name in ("boxes", "scores", "labels", "parts")
+            }
             size, masks = (image.shape[1], image.shape[2]), run_lengths(found["masks"]) if "masks" in found else []
-            photos.append(Detections(paths[row].relative_to(root).as_posix(), size, kept, masks))
-    if is_scene:
-        best = ((name, model.classes[int(found["labels"])], float(found["scores"])) for name, _, found, _ in photos)
-        sure = ((name, label if score > (threshold or 0) else "", score) for name, label, score in best)
-        write_predictions(folder / result_name(model), sure)
-    else:
-        write_coco(folder / result_name(model), model.classes, photos)
+            photos.append(Detections(paths[row], paths[row].relative_to(root).as_posix(), size, kept, masks))
     return photos, failures
+
+
+def write_predicted(
+    model: Model, photos: Sequence[Detections], threshold: float | None, drawn: int, output: Output
+) -> None:
+    """The labels, the first `drawn` photos with their results, and the report.
+
+    A scene model leaves a photo's label empty if its confidence is not above `threshold`.
+    """
+    if isinstance(model, SceneClassifier):
+        best = ((own.file_name, model.classes[label], score) for own in photos for _, score, label in own.rows())
+        sure = ((name, label if score > (threshold or 0) else "", score) for name, label, score in best)
+        write_predictions(output.folder / "predictions.csv", sure)
+        print(f"Saved {output.folder / 'predictions.csv'}, for {len(photos):,} photos")
+    else:
+        output.write_annotations(model.classes, photos)
+    paths = [
+        below(output.folder / "drawn", photo.file_name + ".jpg" * (photo.path.suffix != ".jpg"))
+        for photo in photos[:drawn]
+    ]
+    for path, photo in zip(paths, photos, strict=False):
+        picture = draw_detections(photo, range(min(len(photo.found["scores"]), _DRAWN)), _DRAWN_SIDE, model.classes)
+        picture.save(content := io.BytesIO(), "JPEG", quality=90)
+        write_atomically(path, content.getvalue())
+    if paths:
+        print(f"Saved {paths[0]}" + f", and {len(paths) - 1:,} more" * (len(paths) > 1))
+    output.findings = Findings("Results", model.classes, photos)
+    output.write_report("Predictions", detector_of(model))

@@ -1,18 +1,23 @@
 """What every task needs besides its data and its settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from torch.nn import functional as F
 from torch.utils.tensorboard import SummaryWriter
 
+from dpm_torch.cache import Cache
 from dpm_torch.models.dpm import DPM
 from dpm_torch.training.callbacks import RoundProgress, RoundRecorder
-from dpm_torch.training.latent_svm import RoundCallback
-from dpm_torch.viz.filters import draw_component
+from dpm_torch.training.checkpoints import Checkpoint
+from dpm_torch.training.latent_svm import LatentSVM, fit
+from dpm_torch.training.mining import Problem
+from dpm_torch.training.settings import SVMSettings
+from dpm_torch.training.team import Team
+from dpm_torch.viz.filters import draw_class
 
 CHECKPOINT = "checkpoint.safetensors"
+RESUME = "resume"  # the folder of an unfinished training's state
 
 
 @dataclass(frozen=True)
@@ -20,20 +25,32 @@ class Run:
     """Where a job writes, and how it computes."""
 
     folder: Path
-    cache: Path
+    cache: Cache
     writer: SummaryWriter
     device: torch.device
     compiled: bool
     seed: int
+    team: Team
+    rounds: list[int] = field(default_factory=list)  # of each stage so far
 
-    def callbacks(self) -> list[RoundCallback]:
-        """For all the stages of one job."""
-        return [RoundProgress(), RoundRecorder(self.writer, self.folder / CHECKPOINT)]
+    def prepare(self, dpm: DPM) -> DPM:
+        """Put a DPM on this job's device and path."""
+        if self.compiled:
+            dpm.compile()
+        return dpm.to(self.device)
+
+    def fit(self, dpm: DPM, problem: Problem, settings: SVMSettings, stage: str, rounds: int) -> None:
+        """One stage of latent SVM training, from wherever an earlier attempt left it. Every task trains by this."""
+        svm = LatentSVM(dpm, problem, settings, rounds, self.seed, self.team)
+        checkpoint = Checkpoint(self.folder / RESUME / f"stage_{len(self.rounds)}")
+        checkpoint.restore(svm)
+        if svm.round:
+            print(f"{stage}: resumed after round {svm.round}", flush=True)
+        recorder = RoundRecorder(stage, sum(self.rounds), self.writer, self.folder / CHECKPOINT)
+        fit(svm, [RoundProgress(stage), *[recorder] * self.team.leads, checkpoint])
+        self.rounds.append(svm.round)
 
     def log_weights(self, dpm: DPM, step: int = 0) -> None:
-        """A picture for each class, with a row for each component."""
+        """A picture for each class."""
         for label, name in enumerate(dpm.classes):
-            rows = [draw_component(c, dpm.radius) for c in dpm.components if c.label == label]
-            width = max(row.shape[2] for row in rows)
-            picture = torch.cat([F.pad(row, (0, width - row.shape[2]), value=255) for row in rows], 1)
-            self.writer.add_image(f"weights/{name}", picture, step)
+            self.writer.add_image(f"weights/{name}", draw_class(dpm, label), step)

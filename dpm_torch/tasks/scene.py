@@ -1,16 +1,18 @@
 """Training a scene classifier (Pandey and Lazebnik, section 3)."""
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dpm_torch.data.images import read_image
 from dpm_torch.data.samples import Sample
 from dpm_torch.data.splits import fingerprints
 from dpm_torch.errors import require
+from dpm_torch.features.backbones import Backbone
 from dpm_torch.features.cache import PyramidCache
 from dpm_torch.features.descriptors import DESCRIPTORS, describe
 from dpm_torch.features.extractors import Extractor
@@ -22,12 +24,11 @@ from dpm_torch.models.dpm import DPM
 from dpm_torch.models.initialisation import with_parts
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.models.scene import SceneClassifier
-from dpm_torch.progress import progress
 from dpm_torch.tasks.run import Run
-from dpm_torch.training.baselines import fit_kernel_svm, k_means
-from dpm_torch.training.latent_svm import LatentSVM, fit
+from dpm_torch.training.baselines import fit_kernel_svm, fit_probe, k_means
 from dpm_torch.training.mining import Positive, Problem
 from dpm_torch.training.settings import SVMSettings
+from dpm_torch.training.tokens import fit_projection
 
 # Each baseline's SVM: its cost, and the sharpness of its Gaussian kernel (None: histogram intersection).
 _KERNEL_SVMS = {"hog": (3.0, 1.0), "gist_grey": (5.0, 2.0), "gist": (5.0, 2.0), "sp": (10.0, None)}
@@ -82,51 +83,69 @@ def train_scenes(samples: Sequence[Sample], settings: SceneSettings, extractor: 
     require(
         len(classes) >= 2, "scene recognition needs photos of at least two classes, each the negatives of the other"
     )
+    needs = "the baseline probe needs features=resnet or features=dinov2"
+    require("probe" not in settings.baselines or isinstance(extractor, Backbone), needs)
     paths = [sample.path for sample in samples]
     labels = torch.tensor([classes.index(sample.label) for sample in samples])
 
     vocabulary = _learn_vocabulary(paths, settings.words, run) if "sp" in settings.baselines else torch.zeros(0, 128)
-    names = dict.fromkeys([*settings.baselines, "gist"])  # GIST also starts the components
-    descriptors = _describe(paths, names, vocabulary, settings.mirror_photos, run)
+    pretrained, extractor = isinstance(extractor, Backbone), extractor.to(run.device)
+    start = ["probe" if pretrained else "gist"] * (settings.components > 1)  # the descriptor that is clustered
+    names = dict.fromkeys([*settings.baselines, *start])
+    descriptors = _describe(paths, names, vocabulary, extractor, settings.mirror_photos, run) if names else {}
     truth = labels.repeat(1 + settings.mirror_photos)
-    baselines = {name: fit_kernel_svm(descriptors[name], truth, *_KERNEL_SVMS[name]) for name in settings.baselines}
 
-    gists = descriptors["gist"].unflatten(0, (-1, len(paths))).mean(0)  # a photo and its mirror image start together
-    del descriptors
-    owners, starts = _cluster(gists, labels, settings.components, run.seed)
-    dpm = _train_dpm(_Photos(paths, labels, starts), classes, owners, settings, extractor.to(run.device), run)
+    def fitted(name: str) -> nn.Module:
+        own = descriptors[name]
+        return fit_probe(own, truth) if name == "probe" else fit_kernel_svm(own, truth, *_KERNEL_SVMS[name])
+
+    baselines = dict(
+        zip(settings.baselines, run.team.map(fitted, settings.baselines, "baselines", "fits"), strict=True)
+    )
+    owners, starts = list(range(len(classes))), labels.tolist()
+    if start:  # a photo and its mirror image start together
+        means = descriptors[start[0]].unflatten(0, (-1, len(paths))).mean(0)
+        owners, starts = run.team.gather(_cluster(means, labels, settings.components, run.seed))[0]
+    descriptors.clear()
+    if isinstance(extractor, Backbone):
+        read = functools.lru_cache(1)(lambda photo: read_image(paths[photo]))
+        fit_projection(extractor, read, len(paths), [(n, k, None) for n, k in enumerate(labels.tolist())], run.team)
+    dpm = _train_dpm(_Photos(paths, labels, starts), classes, owners, settings, extractor, run)
     trained_on = fingerprints(samples)
     return SceneClassifier(dpm, baselines, vocabulary, trained_on).to(run.device)
 
 
 def _learn_vocabulary(paths: list[Path], words: int, run: Run) -> Tensor:
-    generator = torch.Generator().manual_seed(run.seed)
-    patches = []
-    for index in torch.randperm(len(paths), generator=generator)[:_VOCABULARY_PHOTOS].tolist():
-        found = dense_sift(read_image(paths[index]).to(run.device)).flatten(0, 1)
-        patches.append(found[torch.randperm(len(found), generator=generator)[:_VOCABULARY_PATCHES]])
-    return k_means(torch.cat(patches), words, run.seed)[0]
+    def patches(photo: int) -> Tensor:
+        found = dense_sift(read_image(paths[photo]).to(run.device)).flatten(0, 1)
+        return found[drawn(len(found), run.seed + photo)[:_VOCABULARY_PATCHES]]
+
+    def drawn(count: int, seed: int) -> list[int]:
+        return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).tolist()
+
+    found = run.team.map(patches, drawn(len(paths), run.seed)[:_VOCABULARY_PHOTOS], "vocabulary")
+    return run.team.gather(k_means(torch.cat(found), words, run.seed)[0])[0]
 
 
 def _describe(
-    paths: list[Path], names: Collection[str], vocabulary: Tensor, mirror: bool, run: Run
+    paths: list[Path], names: Collection[str], vocabulary: Tensor, extractor: Extractor, mirror: bool, run: Run
 ) -> dict[str, Tensor]:
     """The descriptors of the photos, followed with `mirror` by those of their mirror images."""
-    rows: list[list[dict[str, Tensor]]] = [[], []]
-    for path in progress(paths, "describing"):
+
+    def described(path: Path) -> list[dict[str, Tensor]]:
         image = read_image(path).to(run.device)
-        rows[0].append(describe(image, names, vocabulary))
-        if mirror:
-            rows[1].append(describe(image.flip(-1), names, vocabulary))
-    return {name: torch.stack([row.pop(name) for row in rows[0] + rows[1]]) for name in names}
+        return [describe(image.flip(-1) if side else image, names, vocabulary, extractor) for side in range(1 + mirror)]
+
+    rows = run.team.map(described, paths, "describing")
+    return {name: torch.stack([row[side].pop(name) for side in range(1 + mirror) for row in rows]) for name in names}
 
 
-def _cluster(gists: Tensor, labels: Tensor, count: int, seed: int) -> tuple[list[int], list[int]]:
-    """Split each class by GIST. Returns the class of each component, and the component that each photo starts in."""
+def _cluster(descriptors: Tensor, labels: Tensor, count: int, seed: int) -> tuple[list[int], list[int]]:
+    """Split each class. Returns the class of each component, and the component that each photo starts in."""
     owners: list[int] = []
     starts = torch.zeros_like(labels)
     for label in labels.unique().tolist():
-        centres, clusters = k_means(gists[labels == label], count, seed, restarts=5)
+        centres, clusters = k_means(descriptors[labels == label], count, seed, restarts=5)
         starts[labels == label] = len(owners) + clusters
         owners += [label] * len(centres)
     return owners, starts.tolist()
@@ -146,17 +165,14 @@ def _train_dpm(
     cover = 1.0 if settings.fixed_root else settings.min_overlap
     layout = FittedLayout(settings.root_size, settings.levels_per_octave, cover, settings.resolution)
     rule = PlacementRule(inside_image=True, min_image_overlap=cover, fixed=settings.fixed_root)
-    callbacks = run.callbacks()
 
     def trained(components: list[Component], stage: str, levels: FittedLayout, rounds: int) -> DPM:
-        dpm = DPM(classes, components, extractor, layout, rule, settings.radius).to(run.device)
-        if run.compiled:
-            dpm.compile()
+        dpm = run.prepare(DPM(classes, components, extractor, layout, rule, settings.radius))
         cache = PyramidCache(run.cache, extractor, levels, read_image, run.compiled)
         bands = 1 if levels.whole_image or settings.fixed_root else settings.scale_bands
         problem = _problem(photos, cache, rule, settings.mirror_photos, bands, pinned=levels.whole_image)
         svm = replace(settings.svm, positive_weight=settings.svm.positive_weight / bands)
-        fit(LatentSVM(dpm, problem, svm, stage, run.seed), rounds, callbacks)
+        run.fit(dpm, problem, svm, stage, rounds)
         return dpm
 
     blank = torch.zeros(settings.root_size, settings.root_size, extractor.channels)

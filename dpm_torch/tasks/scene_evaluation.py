@@ -2,21 +2,22 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from dpm_torch.data.images import read_image
+from dpm_torch.data.images import read_image, upright_size
 from dpm_torch.data.samples import Dataset
 from dpm_torch.data.splits import without_leaks
-from dpm_torch.data.writers import write_json, write_predictions
+from dpm_torch.data.writers import Detections, write_predictions
 from dpm_torch.metrics.classification import class_rates, confusion_matrix, mean_class_accuracy
 from dpm_torch.models.scene import SceneClassifier, fuse
+from dpm_torch.tasks.output import Output
 from dpm_torch.tasks.prediction import photo_batches, require_known
 from dpm_torch.viz.confusion import draw_confusion
 from dpm_torch.viz.placements import draw_placement
+from dpm_torch.viz.report import Findings
 from dpm_torch.viz.tables import percent_table
 
 # Table 2's rows: the title, and the paper's figure on MIT-67.
@@ -30,6 +31,11 @@ SYSTEMS = {
     "dpm+gist": ("DPM + GIST-color", 0.390),
     "dpm+sp": ("DPM + SP", 0.405),
     "dpm+gist+sp": ("DPM + GIST-color + SP", 0.431),
+    "probe": ("Linear probe", math.nan),
+    "dpm+probe": ("DPM + linear probe", math.nan),
+    "dpm+gist+probe": ("DPM + GIST-color + linear probe", math.nan),
+    "dpm+sp+probe": ("DPM + SP + linear probe", math.nan),
+    "dpm+gist+sp+probe": ("DPM + GIST-color + SP + linear probe", math.nan),
 }
 _PICTURES = 5  # of each class
 
@@ -78,7 +84,7 @@ class SceneResults:
         name, headline = self.dataset.name, self.headline()
         header = ["method", name] + ["the paper's"] * (name == "mit67" and len(self.classes) == 67)
         rows = {SYSTEMS[s][0]: [headline[f"accuracy/{s}"], SYSTEMS[s][1]][: len(header) - 1] for s in self.systems}
-        titles = {"DPM": "dpm", "SP": "sp", "GC": "gist", "All": self.system}
+        titles = {"DPM": "dpm", "SP": "sp", "GC": "gist", "Probe": "probe", "All": self.system}
         columns = {title: system for title, system in titles.items() if system in self.systems}
         rates = torch.stack([class_rates(self.confusion(system)) for system in columns.values()], 1)
         order = rates[:, 0].nan_to_num(-1).argsort(descending=True, stable=True).tolist()
@@ -109,19 +115,34 @@ def evaluate_scenes(model: SceneClassifier, dataset: Dataset) -> SceneResults:
     return SceneResults(dataset, model.classes, "+".join(model.fused), joined, torch.cat(boxes), torch.cat(parts))
 
 
-def write_results(results: SceneResults, folder: Path, writer: SummaryWriter) -> None:
-    """`predictions.csv`, the pictures, and last `metrics.json`."""
+def write_results(results: SceneResults, output: Output, writer: SummaryWriter) -> None:
+    """`predictions.csv`, the pictures, and the figures."""
     samples, classes = results.dataset.test, results.classes
     confidences, labels = (values.tolist() for values in results.confidences(results.system).max(1))
     names = [sample.file_name for sample in samples]
-    write_predictions(folder / "predictions.csv", zip(names, [classes[k] for k in labels], confidences, strict=True))
+    write_predictions(
+        output.folder / "predictions.csv", zip(names, [classes[k] for k in labels], confidences, strict=True)
+    )
     writer.add_image("confusion", draw_confusion(results.confusion(results.system), classes))
     for label, name in enumerate(classes):
         scores = results.scores["dpm"][:, label]
         rows = (results.truth == label).nonzero()[:, 0]
         if surest := rows[scores[rows].argsort(descending=True)[:_PICTURES]].tolist():
             writer.add_image(f"placements/{name}", _gallery(results, surest, scores))
-    write_json(folder / "metrics.json", results.metrics())
+    answers = {"scores": torch.tensor(confidences), "labels": torch.tensor(labels)}
+    answers["wrong"] = answers["labels"] != results.truth
+    photos = [
+        Detections(
+            own.path,
+            own.file_name,
+            upright_size(own.path),
+            {name: column[row, None] for name, column in answers.items()},
+        )
+        for row, own in enumerate(samples)
+    ]
+    output.findings = Findings("Labels of the test photos", classes, photos)
+    output.show(results.tables())
+    output.add_metrics(results.metrics())
 
 
 def _gallery(results: SceneResults, rows: list[int], scores: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Learning objects' masks from their boxes (Monroy and Ommer 2012). Nothing here reads a true mask."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from dpm_torch.data.samples import Sample
 from dpm_torch.data.splits import fingerprints
 from dpm_torch.errors import require
 from dpm_torch.grouping.groups import Grouping, Groups, group
-from dpm_torch.grouping.segments import SegmentCache
+from dpm_torch.grouping.segments import Segments, cached_segment
 from dpm_torch.models.candidates import suppress
 from dpm_torch.models.dpm import DPM
 from dpm_torch.models.masked import MaskedFilters, cell_covers, cell_filters
@@ -20,11 +21,11 @@ from dpm_torch.models.shape import Rescoring, ShapeModel
 from dpm_torch.models.silhouettes import Frames, ShapePrior, refine
 from dpm_torch.models.windows import Windows, place_in_boxes
 from dpm_torch.ops.boxes import iou
-from dpm_torch.progress import progress
 from dpm_torch.tasks.detector_settings import DetectorSettings
 from dpm_torch.tasks.prediction import photo_batches
 from dpm_torch.tasks.run import Run
 from dpm_torch.training.multiple_instance import Bags, KernelSettings, MultipleInstanceSVM
+from dpm_torch.training.team import Team
 from dpm_torch.viz.masks import draw_prototypes
 
 _PRIOR_BOXES, _PRIOR_ROUNDS = 300, 3  # of a class
@@ -66,53 +67,67 @@ def given_boxes(sample: Sample, classes: Sequence[str]) -> tuple[list[int], Tens
 @torch.no_grad()
 def train_shapes(samples: Sequence[Sample], dpm: DPM, settings: ShapeSettings, run: Run) -> ShapeModel:
     """Add masks to a detector of the samples' classes: shape priors from the boxes, then bags, then the MI-SVM."""
-    generator, segmenter = torch.Generator().manual_seed(run.seed), SegmentCache(run.cache)
+    generator, segmenter = torch.Generator().manual_seed(run.seed), partial(cached_segment, run.cache)
     samples = [samples[row] for row in torch.randperm(len(samples), generator=generator).tolist()]
     dpm.trained_on = torch.cat([dpm.trained_on, fingerprints(samples)]).unique()
-    priors = _learn_priors(samples, dpm, segmenter, settings.grouping) if settings.refine else []
+    priors = _learn_priors(samples, dpm, segmenter, settings.grouping, run.team) if settings.refine else []
     photos = _bag_photos(samples, dpm.classes, settings)
     # Filters that have met few of the DPM's mistakes score new ones too high, and so count for less.
     rescoring = replace(settings.rescoring, blend=settings.rescoring.blend * len(photos) / len(samples))
     model = ShapeModel(dpm, priors, settings.grouping, rescoring)
     model.segmenter = segmenter
-    bags = _make_bags(samples, _find_examples(samples, photos, model, settings.bags), model)
+    bags = _make_bags(samples, _find_examples(samples, photos, model, settings.bags, run.team), model, run.team)
+
+    def fitted(label: int) -> tuple[dict[int, MaskedFilters], int, float]:
+        components = {index: own for index, own in enumerate(dpm.components) if own.label == label}
+        own, seeded = {index: bags[index] for index in components}, torch.Generator().manual_seed(run.seed + label)
+        svm = MultipleInstanceSVM(components, settings.matching, settings.svm, seeded)
+        choice = svm.choose(own)
+        return svm.fit(own, *choice), *choice
 
     filters: dict[int, MaskedFilters] = {}
-    for label, name in enumerate(progress(dpm.classes, "masked filters", unit="classes")):
-        components = {index: own for index, own in enumerate(dpm.components) if own.label == label}
-        svm = MultipleInstanceSVM(components, settings.matching, settings.svm, generator)
-        own = {index: bags[index] for index in components}
-        prototypes, beta = svm.choose(own)
-        filters |= svm.fit(own, prototypes, beta)
+    results = run.team.map(fitted, range(len(dpm.classes)), "masked filters", "classes")
+    for name, (own, prototypes, beta) in zip(dpm.classes, results, strict=True):
+        filters |= own
         if len(settings.matching.prototypes) * len(settings.matching.beta) > 1:
             print(f"{name}: cross-validation chose {prototypes} prototypes and beta = {beta}")
-        for number, (index, component) in enumerate(components.items()):
-            picture = draw_prototypes(component, filters[index], priors[index] if priors else None)
+        for number, index in enumerate(own):
+            picture = draw_prototypes(dpm.components[index], own[index], priors[index] if priors else None)
             run.writer.add_image(f"prototypes/{name}", picture, number)
     model.set_filters([filters[index] for index in sorted(filters)])
     return model
 
 
-def _learn_priors(samples: Sequence[Sample], dpm: DPM, segmenter: SegmentCache, grouping: Grouping) -> list[ShapePrior]:
+def _learn_priors(
+    samples: Sequence[Sample], dpm: DPM, segmenter: Callable[[Tensor], Segments], grouping: Grouping, team: Team
+) -> list[ShapePrior]:
     """Mask each component's boxes, average the masks into a prior, and mask the boxes again with that."""
-    frames: dict[int, list[Frames]] = {}
-    counts = torch.zeros(len(dpm.classes), dtype=torch.long)
-    for sample in progress([sample for sample in samples if sample.labels], "shape priors"):
+    chosen, counts = [], torch.zeros(len(dpm.classes), dtype=torch.long)
+    for sample in samples:
         rows, boxes, labels = given_boxes(sample, dpm.classes)
         wanted = (counts[labels] < _PRIOR_BOXES) & ~difficult(sample, rows)
         if wanted.any():
             counts += labels[wanted].bincount(minlength=len(counts))
-            image = read_image(sample.path).to(dpm.device)
-            windows = place_in_boxes(dpm, image, boxes[wanted], labels[wanted])
-            groups = group(segmenter(image), (image.shape[1], image.shape[2]), windows.boxes, grouping)
-            for index, own in windows.by_component():
-                frames.setdefault(index, []).append(Frames.of(image, windows[own], groups.of_boxes(own)))
-    priors = [ShapePrior.vague(len(component.parts), dpm.device) for component in dpm.components]
-    for index, pieces in frames.items():
-        joined = Frames.joined(pieces)
-        for _ in range(_PRIOR_ROUNDS):
-            priors[index] = ShapePrior.mean_of(refine(joined, priors[index]) > 0, joined.parts)
-    return priors
+            chosen.append((sample.path, boxes[wanted], labels[wanted]))
+
+    def framed(photo: tuple[Path, Tensor, Tensor]) -> dict[int, Frames]:
+        image = read_image(photo[0]).to(dpm.device)
+        windows = place_in_boxes(dpm, image, *photo[1:])
+        groups = group(segmenter(image), (image.shape[1], image.shape[2]), windows.boxes, grouping)
+        return {
+            i: Frames.of(image, windows[own], groups.of_boxes(own), dpm.extractor) for i, own in windows.by_component()
+        }
+
+    def learned(index: int) -> ShapePrior:
+        prior = ShapePrior.vague(len(dpm.components[index].parts), dpm.device)
+        if pieces := [own[index] for own in frames if index in own]:
+            joined = Frames.joined(pieces)
+            for _ in range(_PRIOR_ROUNDS):
+                prior = ShapePrior.mean_of(refine(joined, prior) > 0, joined)
+        return prior
+
+    frames = team.map(framed, chosen, "framing")
+    return team.map(learned, range(len(dpm.components)), "shape priors", "components")
 
 
 def _bag_photos(samples: Sequence[Sample], classes: Sequence[str], settings: ShapeSettings) -> list[int]:
@@ -125,10 +140,17 @@ def _bag_photos(samples: Sequence[Sample], classes: Sequence[str], settings: Sha
     return photos
 
 
-def _find_examples(samples: Sequence[Sample], photos: list[int], model: ShapeModel, most: int) -> _Examples:
+def _find_examples(samples: Sequence[Sample], photos: list[int], model: ShapeModel, most: int, team: Team) -> _Examples:
     """The DPM's best window on each box, and its worst mistakes: the windows that the masked filters will be shown."""
-    dpm = model.dpm
+    dpm, photos = model.dpm, list(team.share(photos))
     kept: list[_Examples] = []
+
+    def thinned(pieces: list[_Examples]) -> list[_Examples]:
+        examples = _Examples.joined(pieces)
+        examples = examples[examples.photos.argsort(stable=True)]
+        positives, negatives = examples[examples.signs > 0], examples[examples.signs < 0].best_first()
+        return [own[own.ranks() < most] for own in (positives, negatives)]
+
     for rows, images in photo_batches([samples[photo].path for photo in photos], "windows"):
         searched = dpm.candidates(images, torch.full_like(dpm.thresholds, -torch.inf), _SEARCHED)
         for photo, candidates in zip((photos[row] for row in rows), searched, strict=True):
@@ -146,19 +168,19 @@ def _find_examples(samples: Sequence[Sample], photos: list[int], model: ShapeMod
             for own, sign in zip(chosen, (1, -1), strict=True):
                 known = {"signs": torch.full_like(own.labels, sign), "photos": torch.full_like(own.labels, photo)}
                 kept.append(_Examples(**vars(own) | known | {"features": own.features.half()}))
-        examples = _Examples.joined(kept)
-        positives, negatives = examples[examples.signs > 0], examples[examples.signs < 0].best_first()
-        kept = [own[own.ranks() < most] for own in (positives, negatives)]
-    return _Examples.joined(kept)
+        kept = thinned(kept)
+    return _Examples.joined(thinned([own for share in team.gather(kept) for own in share]))
 
 
-def _make_bags(samples: Sequence[Sample], examples: _Examples, model: ShapeModel) -> dict[int, Bags]:
+def _make_bags(samples: Sequence[Sample], examples: _Examples, model: ShapeModel, team: Team) -> dict[int, Bags]:
     """Group each example's pixels. A positive also gets the cell mask of its refined pixel mask, where there is one."""
     components, pieces = model.dpm.components, {}
     for index, component in enumerate(components):
         none, covers = examples[:0], component.root.new_zeros(0, model.grouping.groups, len(cell_filters(component)))
         pieces[index] = [Bags(none.features, covers, covers[:, 0] > 0, none.signs, none.photos)]
-    for photo in progress(examples.photos.unique().tolist(), "bags"):
+
+    def bagged(photo: int) -> dict[int, Bags]:
+        bags = {}
         image, found = read_image(samples[photo].path).to(model.dpm.device), examples[examples.photos == photo]
         groups = group(model.segmenter(image), (image.shape[1], image.shape[2]), found.boxes, model.grouping)
         for index, rows in found.by_component():
@@ -169,8 +191,11 @@ def _make_bags(samples: Sequence[Sample], examples: _Examples, model: ShapeModel
                 mask = model.refined_masks(image, own[row], own_groups.of_boxes(row))[0].long()
                 pixels = Groups(mask, groups.size, mask.new_zeros(1, 2), mask.new_tensor([[0, 1]]))
                 guesses[row] = cell_covers(components[index], own[row], partial(pixels.at, pixels.numbers), 1)[0] >= 0.5
-            pieces[index].append(Bags(own.features, covers, guesses, own.signs, own.photos))
-    return {index: Bags.joined(own) for index, own in pieces.items()}
+            bags[index] = Bags(own.features, covers, guesses, own.signs, own.photos)
+        return bags
+
+    photos = team.map(bagged, examples.photos.unique().tolist(), "bags")
+    return {i: Bags.joined(none + [own[i] for own in photos if i in own]) for i, none in pieces.items()}
 
 
 def _overlaps(found: Tensor, found_labels: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from dpm_torch.data.images import read_image
 from dpm_torch.data.samples import Dataset, Sample
 from dpm_torch.data.writers import Detections, run_lengths
 from dpm_torch.errors import require
-from dpm_torch.metrics.detection import Ranking, match_overlaps, mean_of_known
+from dpm_torch.metrics.detection import MIN_OVERLAP, Ranking, match_overlaps, mean_of_known
 from dpm_torch.metrics.masks import mask_iou
 from dpm_torch.models.candidates import suppress
 from dpm_torch.models.shape import ShapeModel
@@ -72,6 +72,7 @@ def mask_given_boxes(
         segments, windows = model.segments_of(image), place_in_boxes(model.dpm, image, boxes, own_labels[labels])
         codes: list[dict[str, Any]] = []
         scores: list[Tensor] = []
+        wrong = torch.zeros(len(rows), dtype=torch.bool)
         for start in range(0, len(rows), _MASKED_AT_ONCE):
             shapes = model.infer(image, segments, windows[start : start + _MASKED_AT_ONCE])
             masks = model.pixel_masks(image, shapes).cpu()
@@ -82,10 +83,11 @@ def mask_given_boxes(
                     both = torch.cat([masks[place, None], _filled(shapes.windows[place : place + 1], image)])
                     ours, box = _mask_iou(sample, both, truth[row, None])[:, 0].tolist()
                     results.overlaps.setdefault(instance.name, []).append((ours, box))
+                    wrong[start + place] = ours < MIN_OVERLAP
                 if not instance.difficult and len(tiles[instance.name]) < 6 * _PICTURED:
                     tiles[instance.name] += draw_steps(image, segments(), shapes, place, masks[place])
-        found = {"boxes": boxes, "scores": torch.cat(scores), "labels": labels}
-        results.photos.append(Detections(sample.file_name, (image.shape[1], image.shape[2]), found, codes))
+        found = {"boxes": boxes, "scores": torch.cat(scores), "labels": labels, "wrong": wrong}
+        results.photos.append(Detections(sample.path, sample.file_name, (image.shape[1], image.shape[2]), found, codes))
     for name, own in tiles.items():
         if own:
             log_sheet(writer, f"masks/{name}/{tag}", own, 0)
@@ -148,9 +150,11 @@ def evaluate_shapes(model: ShapeModel, dataset: Dataset, classes: Sequence[str])
         searched = model.dpm.candidates(images, thresholds, WINDOWS, benchmark=True)
         for sample, image, candidates in zip((dataset.test[row] for row in rows), images, searched, strict=True):
             segments, truth = model.segments_of(image), sample.masks and sample.masks()
-            plain, windows = Windows.of(model.dpm, suppress(candidates)), model.propose(image, segments, candidates)
+            plain = windows = model.propose(image, segments, candidates)
+            if model.grouping.method == "segment_windows":
+                plain = Windows.of(model.dpm, suppress(candidates)).best_first()
             photos.update(list(judges)[: 2 if truth is None else 4])
-            for suffix, found in ("", model.rescore(image, segments, windows)), ("_dpm", plain.best_first()):
+            for suffix, found in ("", model.rescore(image, segments, windows)), ("_dpm", plain):
                 for name in classes:
                     own = found[found.labels == model.classes.index(name)]
                     judges[f"ap{suffix}"].add_boxes(sample, name, own.scores, own.boxes)

@@ -1,4 +1,4 @@
-"""Fitting what the scene baselines need: kernel SVMs and k-means, both from scikit-learn."""
+"""Fitting what the scene baselines need: kernel SVMs, a linear probe and k-means, all from scikit-learn."""
 
 import warnings
 
@@ -6,10 +6,14 @@ import numpy as np
 import torch
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC
-from torch import Tensor
+from torch import Tensor, nn
 
 from dpm_torch.models.kernel_svm import KernelSVM, kernel_matrix
+from dpm_torch.models.scene import linear_probe
+
+_PROBE_COST, _PROBE_SCALE = 0.1, 0.25
 
 
 def fit_kernel_svm(descriptors: Tensor, labels: Tensor, cost: float, sharpness: float | None) -> KernelSVM:
@@ -32,6 +36,17 @@ def fit_kernel_svm(descriptors: Tensor, labels: Tensor, cost: float, sharpness: 
     used = np.flatnonzero(coefficients.any(1))
     fitted = descriptors.new_tensor(coefficients[used]), descriptors.new_tensor(offsets)
     return KernelSVM(scales, descriptors[used], *fitted, gamma)
+
+
+def fit_probe(descriptors: Tensor, labels: Tensor) -> nn.Linear:
+    """Multinomial logistic regression on standardised (n, D) descriptors, with scores on the scale of an SVM's."""
+    mean, deviations = descriptors.mean(0), descriptors.std(0, correction=0).clamp(min=1e-3)
+    fitted = LogisticRegression(C=_PROBE_COST, max_iter=1000, class_weight="balanced")
+    fitted.fit(((descriptors - mean) / deviations).cpu().double().numpy(), labels.cpu().numpy())
+    weights, offsets = descriptors.new_tensor(fitted.coef_) / deviations, descriptors.new_tensor(fitted.intercept_)
+    if len(weights) == 1:  # two classes share one row
+        weights, offsets = torch.cat([-weights, weights]) / 2, torch.cat([-offsets, offsets]) / 2
+    return linear_probe(weights * _PROBE_SCALE, (offsets - weights @ mean) * _PROBE_SCALE)
 
 
 def k_means(points: Tensor, count: int, seed: int, restarts: int = 1) -> tuple[Tensor, Tensor]:

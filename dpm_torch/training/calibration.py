@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from dpm_torch.models.dpm import DPM
 from dpm_torch.ops.boxes import prediction_inputs
 from dpm_torch.training.mining import Problem, place_positives
+from dpm_torch.training.team import Team
 
 _RIDGE = 0.01  # release 5 has none, but a component may have fewer boxes than inputs
 _MISSED = 0.05  # the share of the positives below the threshold, as in release 5
@@ -14,16 +15,17 @@ _THRESHOLDS = -1.0, -0.5  # a few positives are fitted so well that their scores
 
 
 @torch.no_grad()
-def calibrate(model: DPM, problem: Problem, predict_boxes: bool) -> list[int]:
+def calibrate(model: DPM, problem: Problem, predict_boxes: bool, team: Team) -> list[int]:
     """Set each class's threshold, and with `predict_boxes` its box coefficients. Returns how many positives it has."""
     counts = []
     for label in range(len(model.classes)):
         batches = []
-        for numbers, placed in place_positives(model, problem, label):
+        for numbers, placed in place_positives(model, problem, label, team):
             boxes = placed.scores.new_tensor([problem.positives[number].box for number in numbers.tolist()]).view(-1, 4)
             inputs, sides = prediction_inputs(placed.windows(), placed.filter_boxes())
             views = placed.bank.components[placed.views], placed.bank.twins[placed.views]
             batches.append((placed.scores, inputs, (boxes - placed.windows()) / sides, *views))
+        batches = [batch for share in team.gather(batches) for batch in share]
         counts.append(sum(len(batch[0]) for batch in batches))
         if counts[-1]:
             scores, inputs, moves, components, twins = map(torch.cat, zip(*batches, strict=True))

@@ -1,7 +1,7 @@
 """The example cache: the feature vectors that each component is currently trained on, in half precision."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -36,56 +36,103 @@ class ClassExamples:
             i: Prior(c, settings.deformation_regularisation, settings.smoothing) for i, c in components.items()
         }
         self.solved = {i: component.weights().flat().detach() for i, component in components.items()}
+        self.room = max(self.capacity // (2 * len(components)), 1)  # for a component's new negatives
         self.pieces: dict[int, list[Vectors]] = {}
         self.mined: dict[int, list[Vectors]] = {}  # since the last solution
         self.floors: dict[int, float] = {}  # what a negative must score to be worth adding to those
-        self.new_negatives = self.support_vectors = 0
+        self.retired: dict[int, tuple[int, float]] = {}  # the key and the multiplier of last round's positives
+        self.support_vectors = 0
         self.objective = self.hinge = 0.0
 
     @property
     def is_full(self) -> bool:
-        return self.new_negatives >= min(self.capacity // 2, max(self.support_vectors, _FEW))
+        counts = [sum(map(len, pieces)) for pieces in self.mined.values()]
+        return max(counts, default=0) >= self.room or sum(counts) >= max(self.support_vectors, _FEW)
 
     def count(self, sign: int) -> int:
         """How many positive (+1) or negative (-1) vectors there are."""
         return sum(int((_signs(piece) == sign).sum()) for pieces in self.pieces.values() for piece in pieces)
 
     def add_negatives(self, component: int, vectors: Vectors) -> None:
-        self.mined.setdefault(component, []).append(self._stored(component, vectors))
-        self.new_negatives += len(vectors)
+        """Past a component's room, only the hardest stay, and the bar rises for more."""
+        pieces = self.mined.setdefault(component, [])
+        pieces.append(self.stored(component, vectors))
+        if sum(map(len, pieces)) > 1.3 * self.room:
+            pieces[:] = [self._hardest(pieces)]
+            self.floors[component] = float(pieces[0].scores.min()) - 1e-6
 
-    def keep_hardest(self) -> None:
-        """Make room while a full cache waits for the solver: thin the new negatives, and raise the bar for more."""
-        room = max(self.capacity // (2 * len(self.components)), 1)
-        for component, pieces in self.mined.items():
-            if sum(map(len, pieces)) > 1.3 * room:
-                vectors = Vectors.joined(pieces)
-                scores, rows = vectors.scores.topk(room)
-                pieces[:], self.floors[component] = [vectors[rows]], float(scores[-1])
+    def hand_over(self) -> dict[int, list[Vectors]]:
+        """Give up the new negatives, for `take_over`."""
+        mined, self.mined, self.floors = self.mined, {}, {}
+        return mined
 
-    def replace_positives(self, positives: dict[int, list[Vectors]]) -> None:
-        """Swap in relabelled positives. Each inherits its multiplier, as the solver's warm start."""
-        inherited: dict[int, float] = {}
+    def take_over(self, shares: Sequence[dict[int, list[Vectors]]]) -> None:
+        """Keep the hardest of all processes' new negatives. The result does not depend on which of them found what."""
+        for component in self.components:
+            if pieces := [piece for share in shares for piece in share.get(component, ())]:
+                self.mined[component] = [self._hardest(pieces)]
+
+    def _hardest(self, pieces: Sequence[Vectors]) -> Vectors:
+        vectors = Vectors.joined(pieces)
+        order = vectors.keys.argsort()  # which settles ties
+        best = vectors.scores[order].argsort(descending=True, stable=True)[: self.room]
+        return vectors[order[best.sort().values]]
+
+    def add_positives(self, shares: Sequence[dict[int, list[Vectors]]]) -> int:
+        """Add `stored` vectors, which inherit last round's multipliers as a warm start. Returns how many moved."""
+        moved = 0
+        for component in self.components:
+            if pieces := [piece for share in shares for piece in share.get(component, ())]:
+                new = Vectors.joined(pieces)
+                new = new[new.examples.argsort(descending=True)]
+                keys = new.keys.tolist()
+                old = [self.retired.get(own, (key, 0.0)) for own, key in zip(new.examples.tolist(), keys, strict=True)]
+                new.multipliers.copy_(torch.tensor([multiplier for _, multiplier in old]))
+                moved += sum(key != before for key, (before, _) in zip(keys, old, strict=True))
+                self.pieces.setdefault(component, []).append(new)
+        return moved
+
+    def retire_positives(self) -> None:
+        """End a round. The next one relabels them, so their features can go."""
+        self.retired = {}
         for pieces in self.pieces.values():
             for i, piece in enumerate(pieces):
                 old = piece.examples < 0
-                inherited |= dict(zip(piece.examples[old].tolist(), piece.multipliers[old].tolist(), strict=True))
+                examples, *rest = (own[old].tolist() for own in (piece.examples, piece.keys, piece.multipliers))
+                self.retired |= dict(zip(examples, zip(*rest, strict=True), strict=True))
                 pieces[i] = piece[~old]
-        for component, pieces in positives.items():
-            new = Vectors.joined(pieces)
-            new.multipliers.copy_(torch.tensor([inherited.get(example, 0.0) for example in new.examples.tolist()]))
-            self.pieces.setdefault(component, []).append(self._stored(component, new))
 
-    def _stored(self, component: int, vectors: Vectors) -> Vectors:
+    def state(self) -> dict[str, Tensor]:
+        """All that `restore` needs, between two rounds."""
+        state = {f"solved.{index}": weights for index, weights in self.solved.items()}
+        for index, pieces in self.pieces.items():
+            state |= {f"{name}.{index}": column for name, column in vars(Vectors.joined(pieces)).items()}
+        return state | {
+            "retired": torch.tensor([(example, key) for example, (key, _) in self.retired.items()], dtype=torch.long),
+            "inherited": torch.tensor([multiplier for _, multiplier in self.retired.values()]),
+            "figures": torch.tensor([self.support_vectors, self.objective, self.hinge], dtype=torch.double),
+        }
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for index in self.components:
+            self.solved[index] = state[f"solved.{index}"].clone()
+            if f"features.{index}" in state:
+                self.pieces[index] = [Vectors(*(state[f"{own.name}.{index}"].clone() for own in fields(Vectors)))]
+        rows = zip(state["retired"].tolist(), state["inherited"].tolist(), strict=True)
+        self.retired = {example: (key, multiplier) for (example, key), multiplier in rows}
+        count, self.objective, self.hinge = state["figures"].tolist()
+        self.support_vectors = int(count)
+
+    def stored(self, component: int, vectors: Vectors) -> Vectors:
+        """Vectors in the form that the cache holds."""
         return replace(vectors, features=self.priors[component].smooth(vectors.features).half())
 
     def blocks(self) -> dict[int, Block]:
         """The solver's view of each component that has vectors, without repeats."""
-        for index, pieces in self.mined.items():
+        for index, pieces in self.hand_over().items():
             self.pieces.setdefault(index, []).extend(pieces)
-        self.mined, self.floors = {}, {}
         blocks = {}
-        for index, pieces in self.pieces.items():
+        for index, pieces in sorted(self.pieces.items()):
             # Duplicates go before the features are joined, so that those are copied only once.
             keys = torch.cat([piece.keys for piece in pieces])
             ordered, order = keys.sort(stable=True)
@@ -119,7 +166,7 @@ class ClassExamples:
         keep[ranks.argsort(descending=True, stable=True)[:room]] = True
         for index, mask in zip(solved, keep.split([len(rank) for rank in hardness]), strict=True):
             self.pieces[index] = [self.pieces[index][0][mask]]
-        self.new_negatives, self.objective, self.hinge = 0, solution.objective, solution.hinge
+        self.objective, self.hinge = solution.objective, solution.hinge
 
 
 def optimise(caches: Sequence[ClassExamples], tolerance: float) -> None:

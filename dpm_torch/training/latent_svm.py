@@ -1,130 +1,153 @@
 """Latent SVM training on Lightning. An epoch is a round: relabel the positives, mine the negatives, solve."""
 
-import itertools
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import lightning
 import torch
 from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from torch import Tensor
 
 from dpm_torch.features.pyramid import ImageLevels, in_batches
 from dpm_torch.models.dpm import DPM
-from dpm_torch.training.examples import ClassExamples, optimise
+from dpm_torch.training.examples import ClassExamples, Vectors, optimise
 from dpm_torch.training.mining import HARD_SCORE, Problem, avoid_objects, hard_negatives, relabel_positives
 from dpm_torch.training.settings import SVMSettings
-
-Batch = tuple[list[int], list[ImageLevels]]
+from dpm_torch.training.team import Team
 
 _FIRST_NEGATIVES = 32  # a component takes this many however they score, or it could train on positives alone
 
 
 class LatentSVM(lightning.LightningModule):
-    """Trains all of a DPM's classes in place, sharing each pass over the images.
+    """Trains all of a DPM's classes in place for some `rounds`, sharing each pass over the images.
 
-    A class is solved again whenever its cache fills, so the rest of the pass is mined with the better weights. A class
-    that fills it more than `solves_per_round` times in a pass waits, and keeps the hardest of what it finds.
+    A pass has `solves_per_round` steps. In each, every process mines its share of the images and sends what it finds to
+    the classes' owners. They solve those whose cache is full, so the rest of the pass is mined with better weights.
+    The steps are the same for any number of processes, and so is the result, but for rounding.
+
     After each round, `summary` holds its figures, summed over the classes. Training ends early when a round over
     all the negatives changes no class's objective by more than the solver's tolerance.
     """
 
-    def __init__(self, model: DPM, problem: Problem, settings: SVMSettings, stage: str, seed: int = 0) -> None:
+    def __init__(
+        self,
+        model: DPM,
+        problem: Problem,
+        settings: SVMSettings,
+        rounds: int,
+        seed: int = 0,
+        team: Team = Team(),  # noqa: B008 (frozen)
+    ) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.model, self.problem, self.settings, self.stage = model, problem, settings, stage
+        self.model, self.problem, self.settings, self.rounds, self.team = model, problem, settings, rounds, team
         self.generator = torch.Generator().manual_seed(seed)
         self.labels = [component.label for component in model.components]
-        self.caches = [
-            ClassExamples({i: c for i, c in enumerate(model.components) if c.label == label}, settings)
+        self.caches = {
+            label: ClassExamples({i: c for i, c in enumerate(model.components) if c.label == label}, settings)
             for label in range(len(model.classes))
-        ]
-        self.assignments: dict[int, int] = {}
-        self.mined: Counter[int] = Counter()
+        }
+        self.own_caches = [cache for label, cache in self.caches.items() if team.owner(label) == team.rank]
+        self.mined = torch.zeros(len(self.labels), dtype=torch.long)  # for each component
+        self.round, self.finished = 0, not rounds  # the rounds that are done, and whether they are all
         self.summary: dict[str, float] = {}
 
-    @property
-    def negative_images(self) -> torch.Tensor:
-        """The images that this round mines."""
-        return self.problem.turns[self.current_epoch % len(self.problem.turns)]
+    def state(self) -> dict[str, Tensor]:
+        """Between two rounds, all that `restore` needs. The caches have their own."""
+        state = {f"weights.{index}": own.weights().flat().detach() for index, own in enumerate(self.model.components)}
+        progress = torch.tensor([self.round, self.finished])
+        return state | {"generator": self.generator.get_state(), "mined": self.mined, "progress": progress}
 
-    def batches(self) -> Iterator[Batch]:
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for index, component in enumerate(self.model.components):
+            component.set_weights(state[f"weights.{index}"])
+        self.generator.set_state(state["generator"].clone())
+        self.mined, self.round, self.finished = state["mined"].clone(), *state["progress"].tolist()
+
+    @property
+    def negative_images(self) -> Tensor:
+        """The images that this round mines."""
+        return self.problem.turns[self.round % len(self.problem.turns)]
+
+    def steps(self) -> Iterator[list[int]]:
         """One pass over the negative images, in a new order each time."""
         order = self.negative_images[torch.randperm(len(self.negative_images), generator=self.generator)]
-        yield from in_batches(((image, self.problem.levels(image)) for image in order.tolist()), self.model.batch_cells)
+        return (own.tolist() for own in order.tensor_split(self.settings.solves_per_round) if len(own))
 
     def configure_optimizers(self) -> None:
         """None: `optimise` solves each round's convex problem outright."""
 
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        """Packing moves the levels."""
-        return batch
-
     @torch.no_grad()
     def on_train_epoch_start(self) -> None:
-        before, self.assignments = self.assignments, {}
-        for label, cache in enumerate(self.caches):
-            positives = relabel_positives(self.model, self.problem, label)
-            for vectors in itertools.chain(*positives.values()):
-                self.assignments.update(zip(vectors.examples.tolist(), vectors.keys.tolist(), strict=True))
-            cache.replace_positives(positives)
-        moved = sum(before.get(example, key) != key for example, key in self.assignments.items())
-        self.objectives = [cache.objective for cache in self.caches]
-        self.summary = {"relabelled_positives": moved, "mined_negatives": 0}
-        self.waited = dict.fromkeys(self.caches, 0)  # images since each class's last solution
-        self._solve(self.caches if before else [])
+        self.objectives = [cache.objective for cache in self.own_caches]
+        self.mined_before, self.moved = int(self.mined.sum()), 0
+        for label, cache in self.caches.items():
+            found: dict[int, list[Vectors]] = {}
+            for component, vectors in relabel_positives(self.model, self.problem, label, self.team):
+                found.setdefault(component, []).append(cache.stored(component, vectors))
+            self.moved += cache.add_positives(self.team.gather(found, self.team.owner(label)))
+        self._solve(self.own_caches if self.round else [])
 
     @torch.no_grad()
-    def training_step(self, batch: Batch, batch_idx: int) -> None:
-        images, levels = batch
-        pyramid, negatives = self.model.pack(levels), self.problem.negatives[images].to(self.model.device)
-        thresholds = [self._threshold(component) for component in range(len(self.labels))]
-        wanted = pyramid.images.new_tensor(images), negatives, pyramid.strides.new_tensor(thresholds)
-        for scored in self.model.sweep(pyramid, self.problem.negative_rule):
-            for place, image in enumerate(images):
-                if image in self.problem.objects:
-                    avoid_objects(scored, place, *(t.to(self.model.device) for t in self.problem.objects[image]))
-            for component, vectors in hard_negatives(scored, *wanted, self.settings.windows_per_image):
+    def training_step(self, images: list[int], batch_idx: int) -> None:
+        pyramids = ((image, self.problem.levels(image)) for image in self.team.share(images))
+        counts = torch.zeros_like(self.mined)
+        for batch, levels in in_batches(pyramids, self.model.batch_cells):
+            for component, vectors in self._mine(batch, levels):
                 self.caches[self.labels[component]].add_negatives(component, vectors)
-                self.mined[component] += len(vectors)
-                self.summary["mined_negatives"] += len(vectors)
-        due = []
-        for cache in self.caches:
-            self.waited[cache] += len(images)
-            if cache.is_full and self.waited[cache] * self.settings.solves_per_round >= len(self.negative_images):
-                self.waited[cache] = 0
-                due.append(cache)
-            elif cache.is_full:
-                cache.keep_hardest()
-        if due:
-            self._solve(due)
+                counts[component] += len(vectors)
+        self.mined += sum(self.team.gather(counts))
+        for label, cache in self.caches.items():
+            cache.take_over(self.team.gather(cache.hand_over(), self.team.owner(label)))
+        self._solve([cache for cache in self.own_caches if cache.is_full])
 
     def on_train_epoch_end(self) -> None:
-        self._solve([cache for cache in self.caches if cache.new_negatives or not self.current_epoch])
-        self.summary |= {
-            "objective": sum(cache.objective for cache in self.caches),
-            "hinge": sum(cache.hinge for cache in self.caches),
-            "positives": len(self.assignments),
-            "cached_negatives": sum(cache.count(-1) for cache in self.caches),
-            "support_vectors": sum(cache.support_vectors for cache in self.caches),
+        self._solve([cache for cache in self.own_caches if cache.mined or not self.round])
+        rows = [
+            (cache.objective, cache.hinge, cache.count(1), cache.count(-1), cache.support_vectors, before)
+            for cache, before in zip(self.own_caches, self.objectives, strict=True)
+        ]
+        table = torch.tensor([row for own in self.team.gather(rows) for row in own], dtype=torch.double)
+        names = "objective", "hinge", "positives", "cached_negatives", "support_vectors"
+        self.summary = dict(zip(names, table.sum(0).tolist(), strict=False)) | {
+            "relabelled_positives": sum(self.team.gather(self.moved)),
+            "mined_negatives": int(self.mined.sum()) - self.mined_before,
         }
-        if len(self.negative_images) == self.problem.negative_count:
-            changes = ((abs(c.objective - old), old) for c, old in zip(self.caches, self.objectives, strict=True))
-            self.trainer.should_stop = all(change <= self.settings.tolerance * old for change, old in changes)
+        for cache in self.own_caches:
+            cache.retire_positives()
+        settled = bool(((table[:, 0] - table[:, -1]).abs() <= self.settings.tolerance * table[:, -1]).all())
+        settled &= len(self.negative_images) == self.problem.negative_count
+        self.round += 1
+        self.trainer.should_stop = self.finished = settled or self.round == self.rounds
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, RoundCallback):
                 callback.on_round_end(self)
 
-    def _threshold(self, component: int) -> float:
-        if self.mined[component] < _FIRST_NEGATIVES:
-            return -torch.inf
-        return max(HARD_SCORE, self.caches[self.labels[component]].floors.get(component, HARD_SCORE))
+    def _mine(self, images: list[int], levels: list[ImageLevels]) -> Iterator[tuple[int, Vectors]]:
+        pyramid, negatives = self.model.pack(levels), self.problem.negatives[images].to(self.model.device)
+        thresholds = [
+            -torch.inf if count < _FIRST_NEGATIVES else max(HARD_SCORE, self.caches[label].floors.get(i, HARD_SCORE))
+            for i, (label, count) in enumerate(zip(self.labels, self.mined.tolist(), strict=True))
+        ]
+        wanted = pyramid.images.new_tensor(images), negatives, pyramid.strides.new_tensor(thresholds)
+        for scored in self.model.sweep(pyramid, self.problem.negative_rule):
+            for place, image in enumerate(images):
+                if image in self.problem.objects:
+                    labels, boxes = (own.to(self.model.device) for own in self.problem.objects[image])
+                    avoid_objects(scored, place, labels, boxes, self.problem.negative_overlap)
+            yield from hard_negatives(scored, *wanted, self.settings.windows_per_image)
 
     @torch.no_grad()
     def _solve(self, caches: Sequence[ClassExamples]) -> None:
+        """Solve some of this process's classes, and take the new weights of everyone's."""
         optimise(caches, self.settings.tolerance)
+        solved = {index: own.weights().flat() for cache in caches for index, own in cache.components.items()}
+        for share in self.team.gather(solved):
+            for index, weights in share.items():
+                self.model.components[index].set_weights(weights)
 
 
 class RoundCallback(Callback):
@@ -134,8 +157,10 @@ class RoundCallback(Callback):
         """`svm.model` and `svm.summary` are up to date."""
 
 
-def fit(svm: LatentSVM, rounds: int, callbacks: Sequence[Callback] = ()) -> None:
-    """Run `rounds` rounds on the device that the model is on."""
+def fit(svm: LatentSVM, callbacks: Sequence[Callback] = ()) -> None:
+    """Run the remaining rounds on the device that the model is on."""
+    if svm.finished:
+        return
     device = svm.model.device
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PossibleUserWarning)  # advice on loaders and idle GPUs, which is ours to take
@@ -143,20 +168,21 @@ def fit(svm: LatentSVM, rounds: int, callbacks: Sequence[Callback] = ()) -> None
         trainer = lightning.Trainer(
             accelerator=device.type,
             devices=1 if device.index is None else [device.index],
-            max_epochs=rounds,
+            plugins=[LightningEnvironment()],  # this loop is one process's; the team joins them
+            max_epochs=svm.rounds - svm.round,
             callbacks=list(callbacks),
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        trainer.fit(svm, train_dataloaders=_Batches(svm))
+        trainer.fit(svm, train_dataloaders=_Steps(svm))
     svm.model.to(device)  # Lightning leaves it on the CPU
 
 
 @dataclass(frozen=True)
-class _Batches:
+class _Steps:
     svm: LatentSVM
 
-    def __iter__(self) -> Iterator[Batch]:
-        return self.svm.batches()
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.svm.steps()

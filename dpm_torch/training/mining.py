@@ -14,9 +14,9 @@ from dpm_torch.models.rules import PlacementRule
 from dpm_torch.models.scoring import RootScores
 from dpm_torch.ops.boxes import iou
 from dpm_torch.training.examples import Vectors
+from dpm_torch.training.team import Team
 
 HARD_SCORE = -1.002  # just inside the margin, as in voc-release5
-MAX_NEGATIVE_OVERLAP = 0.3  # IoU with an object of the class
 
 
 class Positive(NamedTuple):
@@ -42,13 +42,14 @@ class Problem:
     # For a negative image that does show a class: its objects' (n,) labels and (n, 4) boxes, which mining avoids.
     objects: Mapping[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     negative_count: int | None = None  # the images in all turns. Without it, training takes every round.
+    negative_overlap: float = 0.3  # the IoU with such an object from which a window is no negative
 
 
-def place_positives(model: DPM, problem: Problem, label: int) -> Iterator[tuple[Tensor, Placements]]:
-    """The best allowed placement of each of a class's positives, and their numbers. Some may allow none."""
+def place_positives(model: DPM, problem: Problem, label: int, team: Team) -> Iterator[tuple[Tensor, Placements]]:
+    """The best allowed placements of this process's share of a class's positives, and their numbers. Some have none."""
     [bank] = model.banks([label])
     numbers = [number for number, positive in enumerate(problem.positives) if positive.label == label]
-    pyramids = ((number, problem.levels(problem.positives[number].image)) for number in numbers)
+    pyramids = ((number, problem.levels(problem.positives[number].image)) for number in team.share(numbers))
     for batch, levels in in_batches(pyramids, 4 * model.batch_cells):  # one class's responses are small
         positives = [problem.positives[number] for number in batch]
         boxes = bank.tiles.new_tensor([p.box for p in positives]) if problem.positive_rule.min_box_overlap else None
@@ -61,17 +62,14 @@ def place_positives(model: DPM, problem: Problem, label: int) -> Iterator[tuple[
         yield best.images.new_tensor(batch)[best.images], best
 
 
-def relabel_positives(model: DPM, problem: Problem, label: int) -> dict[int, list[Vectors]]:
-    """The vectors of `place_positives`, by component."""
-    found: dict[int, list[Vectors]] = {}
-    for numbers, best in place_positives(model, problem, label):
+def relabel_positives(model: DPM, problem: Problem, label: int, team: Team) -> Iterator[tuple[int, Vectors]]:
+    """The vectors of `place_positives`, with their components."""
+    for numbers, best in place_positives(model, problem, label, team):
         examples = -1 - numbers
-        for component, vectors in _vectors(best, examples, _hash(examples, best.views, _windows(best, examples))):
-            found.setdefault(component, []).append(vectors)
-    return found
+        yield from _vectors(best, examples, _hash(examples, best.views, _windows(best, examples)))
 
 
-def avoid_objects(scored: RootScores, image: int, labels: Tensor, boxes: Tensor) -> None:
+def avoid_objects(scored: RootScores, image: int, labels: Tensor, boxes: Tensor, overlap: float = 0.3) -> None:
     """Forbid the windows in one of a pyramid's images that overlap a box of their own class."""
     pyramid, bank = scored.pyramid, scored.bank
     own = bank.labels[:, None] == labels  # (V, n)
@@ -80,7 +78,7 @@ def avoid_objects(scored: RootScores, image: int, labels: Tensor, boxes: Tensor)
         roots = scored.clipped_roots(windows, views)
         near = torch.zeros_like(windows, dtype=torch.bool)
         for column in own.any(0).nonzero()[:, 0].tolist():
-            near |= (iou(roots, boxes[column]) >= MAX_NEGATIVE_OVERLAP) & own[views, column]
+            near |= (iou(roots, boxes[column]) >= overlap) & own[views, column]
         scored.scores[windows[near], views[near]] = -torch.inf
 
 

@@ -119,7 +119,7 @@ def _largest_eigenvalue(gram: Tensor) -> Tensor:
 
 @torch.no_grad()
 def solve(classes: Sequence[Sequence[Block]], tolerance: float = 1e-3, max_iterations: int = 5000) -> list[Solution]:
-    """Solve all `classes` in one loop, until each one's duality gap is within `tolerance` of its objective."""
+    """Solve all `classes` in one loop. Each stops, as it would alone, at a relative duality gap of `tolerance`."""
     duals = [[_Dual(block) for block in blocks] for blocks in classes]
     flat = [dual for own in duals for dual in own]
     sizes = [len(dual.signs) for dual in flat]
@@ -146,7 +146,8 @@ def solve(classes: Sequence[Sequence[Block]], tolerance: float = 1e-3, max_itera
     multipliers = ahead = torch.cat([dual.start for dual in flat])
     levels = torch.zeros_like(caps)
     age = torch.zeros(len(classes), device=device)  # iterations since the class's last restart
-    for iteration in range(_CHECK_EVERY, max_iterations + _CHECK_EVERY, _CHECK_EVERY):  # noqa: B007 (reported below)
+    solutions: dict[int, Solution] = {}
+    for iteration in range(_CHECK_EVERY, max_iterations + _CHECK_EVERY, _CHECK_EVERY):
         demands = torch.cat([dual.demands() for dual in flat])
         for _ in range(_CHECK_EVERY):
             wanted = torch.addcmul(ahead, steps, demands - times_gram(ahead))
@@ -170,11 +171,14 @@ def solve(classes: Sequence[Sequence[Block]], tolerance: float = 1e-3, max_itera
             [sum((dual.move_offsets(next(parts)) for dual in own), gaps.new_zeros(())) for own in duals]
         )
         objectives = hinge + per_class(multipliers * product) / 2
-        if bool((gaps <= tolerance * objectives.clamp(min=least)).all()):
+        parts = iter(multipliers.split(sizes))
+        for number, settled in enumerate((gaps <= tolerance * objectives.clamp(min=least)).tolist()):
+            own_parts = [next(parts) for _ in duals[number]]
+            if number not in solutions and (settled or iteration >= max_iterations):
+                solutions[number] = _solution(duals[number], own_parts, iteration)
+        if len(solutions) == len(classes):
             break
-
-    parts = iter(multipliers.split(sizes))
-    return [_solution(own, [next(parts) for _ in own], iteration) for own in duals]
+    return [solutions[number] for number in range(len(classes))]
 
 
 def _solution(duals: list[_Dual], multipliers: list[Tensor], iterations: int) -> Solution:

@@ -9,7 +9,7 @@ from torch import Tensor
 from dpm_torch.data.samples import Box
 from dpm_torch.features.extractors import Extractor
 from dpm_torch.features.layouts import Grid, LevelPlan, Size, SlidingLayout
-from dpm_torch.ops.cropping import warp_box
+from dpm_torch.ops.cropping import Region, grown
 
 _EDGE = 0.1  # of its side: a box this near the photo's edge may be cut off by it
 
@@ -26,8 +26,7 @@ class Target(NamedTuple):
 class Cutout(NamedTuple):
     """The part of a photo in which a root can overlap a box."""
 
-    rows: slice
-    columns: slice
+    region: Region
     box: Box  # within it
     plans: list[LevelPlan]  # empty if the box is too small or too thin for every root
 
@@ -35,7 +34,7 @@ class Cutout(NamedTuple):
 def warped_features(image: Tensor, box: Box, size: Size, extractor: Extractor, cell: int = 8) -> Tensor:
     """The (h, w, C) features of a box in a uint8 photo, stretched to `size` cells."""
     grid = Grid((((size[0] + 2) * cell, (size[1] + 2) * cell),), (cell, cell))  # with a ring of cells to normalise by
-    return extractor(warp_box(image, box, (1 / size[0], 1 / size[1]), grid.sizes[0]) / 255, [grid])[0][1:-1, 1:-1]
+    return extractor.in_region(image, grown(box, (1 / size[0], 1 / size[1])), [grid])[0][1:-1, 1:-1]
 
 
 def cut_out(size: Size, box: Box, roots: Sequence[Size], layout: SlidingLayout, min_overlap: float) -> Cutout:
@@ -60,4 +59,4 @@ def cut_out(size: Size, box: Box, roots: Sequence[Size], layout: SlidingLayout, 
     plans = layout.plan(shape) if min(shape) > 0 else []
     plans = [plan for plan in plans if any(best_overlap(root, plan.stride) >= min_overlap for root in roots)]
     x, y = columns.start, rows.start
-    return Cutout(rows, columns, (box[0] - x, box[1] - y, box[2] - x, box[3] - y), plans)
+    return Cutout((x, y, columns.stop, rows.stop), (box[0] - x, box[1] - y, box[2] - x, box[3] - y), plans)

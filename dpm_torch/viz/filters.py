@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dpm_torch.features.extractors import HOG
 from dpm_torch.models.component import Component
+from dpm_torch.models.dpm import DPM
 
 CELL = 12  # pixels of a part cell; a root cell has twice as many
 _PART_COLOUR = (1.0, 0.85, 0.0)
@@ -29,6 +31,12 @@ def _edges(weights: Tensor, side: int) -> Tensor:
     return cells.transpose(-3, -2).flatten(-4, -3).flatten(-2)
 
 
+def _strengths(weights: Tensor, side: int) -> Tensor:
+    """`_edges` for features that have no picture: each cell is as bright as its weights are large."""
+    lengths = weights.detach().cpu().norm(dim=-1)
+    return (lengths / lengths.max().clamp(min=1e-12)).repeat_interleave(side, -2).repeat_interleave(side, -1)
+
+
 def _at_anchors(component: Component, tiles: Tensor) -> Tensor:
     height, width = tiles.shape[1:]
     picture = torch.zeros(3, *(2 * CELL * side for side in component.root.shape[:2]))
@@ -48,11 +56,17 @@ def _costs(component: Component, radius: int) -> Tensor:
     return (costs - costs.min()) / (costs.max() - costs.min()).clamp(min=1e-12)
 
 
-def draw_component(component: Component, radius: int) -> Tensor:
+def draw_component(component: Component, radius: int, hog: bool = True) -> Tensor:
     """The root, the parts at their anchors, and the parts' deformation costs, side by side."""
-    panels = [_edges(component.root, 2 * CELL).expand(3, -1, -1)]
+    cells = _edges if hog else _strengths
+    panels = [cells(component.root, 2 * CELL).expand(3, -1, -1)]
     if len(component.parts):
-        panels += [
-            _at_anchors(component, tiles) for tiles in (_edges(component.parts, CELL), _costs(component, radius))
-        ]
+        panels += [_at_anchors(component, tiles) for tiles in (cells(component.parts, CELL), _costs(component, radius))]
     return (torch.cat([F.pad(panel, (2, 2, 2, 2), value=1) for panel in panels], 2) * 255).byte()
+
+
+def draw_class(dpm: DPM, label: int) -> Tensor:
+    """A row for each of a class's components."""
+    rows = [draw_component(c, dpm.radius, isinstance(dpm.extractor, HOG)) for c in dpm.components if c.label == label]
+    width = max(row.shape[2] for row in rows)
+    return torch.cat([F.pad(row, (0, width - row.shape[2]), value=255) for row in rows], 1)
