@@ -47,6 +47,7 @@ def small_set(folder, count=11):
 def tiny(task):
     """The arguments of a short training on `small_set`."""
     common = [f"task={task}", "dataset.root=photos", "dataset.hold_out=0", "compile=false", "task.parts=2"]
+    common += ["task.svm.cache_size=40"]  # which fills within a round
     if task == "scene":
         return [*common, "dataset=folder", "task.rounds.parts=2", "task.baselines=[gist]", "task.scale_bands=1"]
     common += ["task.rounds.grouped=[]", "task.rounds.roots=[5]", "task.rounds.parts=[5,7]"]

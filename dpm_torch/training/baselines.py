@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dpm_torch.models.kernel_svm import KernelSVM, kernel_matrix
 from dpm_torch.models.scene import linear_probe
 
-_PROBE_COST, _PROBE_SCALE = 0.1, 0.25
+_PROBE_COST, _PROBE_SCALE = 0.1, 2.0  # the scale sets its weight against the DPM
 
 
 def fit_kernel_svm(descriptors: Tensor, labels: Tensor, cost: float, sharpness: float | None) -> KernelSVM:
@@ -39,7 +39,7 @@ def fit_kernel_svm(descriptors: Tensor, labels: Tensor, cost: float, sharpness: 
 
 
 def fit_probe(descriptors: Tensor, labels: Tensor) -> nn.Linear:
-    """Multinomial logistic regression on standardised (n, D) descriptors, with scores on the scale of an SVM's."""
+    """Multinomial logistic regression on standardised (n, D) descriptors."""
     mean, deviations = descriptors.mean(0), descriptors.std(0, correction=0).clamp(min=1e-3)
     fitted = LogisticRegression(C=_PROBE_COST, max_iter=1000, class_weight="balanced")
     fitted.fit(((descriptors - mean) / deviations).cpu().double().numpy(), labels.cpu().numpy())

@@ -44,7 +44,7 @@ class LatentSVM(lightning.LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.model, self.problem, self.settings, self.rounds, self.team = model, problem, settings, rounds, team
-        self.generator = torch.Generator().manual_seed(seed)
+        self.seed = seed
         self.labels = [component.label for component in model.components]
         self.caches = {
             label: ClassExamples({i: c for i, c in enumerate(model.components) if c.label == label}, settings)
@@ -59,12 +59,11 @@ class LatentSVM(lightning.LightningModule):
         """Between two rounds, all that `restore` needs. The caches have their own."""
         state = {f"weights.{index}": own.weights().flat().detach() for index, own in enumerate(self.model.components)}
         progress = torch.tensor([self.round, self.finished])
-        return state | {"generator": self.generator.get_state(), "mined": self.mined, "progress": progress}
+        return state | {"mined": self.mined, "progress": progress}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         for index, component in enumerate(self.model.components):
             component.set_weights(state[f"weights.{index}"])
-        self.generator.set_state(state["generator"].clone())
         self.mined, self.round, self.finished = state["mined"].clone(), *state["progress"].tolist()
 
     @property
@@ -74,7 +73,8 @@ class LatentSVM(lightning.LightningModule):
 
     def steps(self) -> Iterator[list[int]]:
         """One pass over the negative images, in a new order each time."""
-        order = self.negative_images[torch.randperm(len(self.negative_images), generator=self.generator)]
+        generator = torch.Generator().manual_seed(self.seed + 7919 * self.round)
+        order = self.negative_images[torch.randperm(len(self.negative_images), generator=generator)]
         return (own.tolist() for own in order.tensor_split(self.settings.solves_per_round) if len(own))
 
     def configure_optimizers(self) -> None:
