@@ -1,6 +1,7 @@
 """Feature extractors: the seam between pixels and everything else."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,12 @@ from dpm_torch.cache import digest
 from dpm_torch.errors import InputError
 from dpm_torch.features.layouts import Grid, Size
 from dpm_torch.ops.cropping import Region, crop
-from dpm_torch.ops.histograms import MIRRORED_CHANNELS, hog_maps, to_pixels
-from dpm_torch.ops.resampling import resize
+from dpm_torch.ops.histograms import MIRRORED_CHANNELS, Cell, has_cells, hog_maps, to_pixels
+from dpm_torch.ops.resampling import Job, resize_each
+
+Chain = tuple[Size, ...]  # the sizes that an image is resized to, in turn
+
+_SPARE_PIXELS = {True: 8_000, False: 2_000_000}  # of padding for an image in a batch: on a CPU, and elsewhere
 
 
 class Extractor(nn.Module):
@@ -67,20 +72,50 @@ class HOG(Extractor):
         return {"name": "hog", "keep_border": self.keep_border}
 
     def forward(self, image: Tensor, grids: Sequence[Grid], compiled: bool = False) -> list[Tensor]:
-        resized: dict[tuple[Size, ...], Tensor] = {(): to_pixels(without_repeated_channels(image))[None]}
+        cells: dict[Chain, tuple[Cell, ...]] = {}
+        for grid in dict.fromkeys(grids):
+            cells[grid.sizes] = (*cells.get(grid.sizes, ()), grid.cell)
         maps: dict[Grid, Tensor] = {}
-        for sizes in dict.fromkeys(grid.sizes for grid in grids):
-            for done, size in enumerate(sizes):
-                if sizes[: done + 1] not in resized:
-                    resized[sizes[: done + 1]] = resize(resized[sizes[:done]], size)
-            alike = [grid for grid in grids if grid.sizes == sizes]
-            features = hog_maps(resized[sizes].contiguous(), [grid.cell for grid in alike], self.keep_border, compiled)
-            for grid, own in zip(alike, features, strict=True):
-                maps[grid] = own[0]
-                if own.shape[1:3] != grid.shape:
-                    maps[grid] = self.outside.expand(*grid.shape, -1).clone()
-                    maps[grid][1:-1, 1:-1] = own[0]
+        for chains, pixels in _resized(to_pixels(without_repeated_channels(image)), cells):
+            own, sizes = cells.get(chains[0], ()), [chain[-1] for chain in chains]
+            for cell, features in zip(own, hog_maps(pixels, own, self.keep_border, compiled, sizes), strict=True):
+                for grid, padded in zip((Grid(chain, cell) for chain in chains), features, strict=True):
+                    maps[grid] = padded[: grid.shape[0], : grid.shape[1]]
         return [maps[grid] for grid in grids]
+
+
+def _resized(image: Tensor, cells: dict[Chain, tuple[Cell, ...]]) -> Iterator[tuple[list[Chain], Tensor]]:
+    """A (C, H, W) image after each step of some chains, in batches of like sizes that get the same `cells`.
+
+    Padding an image costs less than the calls for one more batch, up to a point that is far higher on a GPU.
+    """
+    spare, whole = _SPARE_PIXELS[image.is_cpu], (image.shape[1], image.shape[2])
+    places: dict[Chain, tuple[Tensor, int]] = {(): (image[None], 0)}
+    for depth in range(1, max(map(len, cells), default=0) + 1):
+        batches: list[list[Chain]] = []
+        for chain in dict.fromkeys(own[:depth] for own in cells if len(own) >= depth):
+            first, own = batches[-1][0] if batches else chain, cells.get(chain, ())
+            fits = all(side <= most for side, most in zip(chain[-1], first[-1], strict=True))
+            alike = own == cells.get(first, ()) and all(has_cells(chain[-1], cell) for cell in own)
+            if batches and fits and alike and math.prod(first[-1]) - math.prod(chain[-1]) <= spare:
+                batches[-1].append(chain)
+            else:
+                batches.append([chain])
+        sources, places = places, {}
+        for chains in batches:
+            jobs = [Job(sources[own[:-1]][1], (whole, *own)[-2], own[-1]) for own in chains]
+            pixels = sources[chains[0][:-1]][0]
+            if any(sources[own[:-1]][0] is not pixels for own in chains):
+                pixels = image.new_zeros(
+                    len(jobs), len(image), *map(max, zip(*(job.size for job in jobs), strict=True))
+                )
+                for copy, chain, (source, (height, width), _) in zip(pixels, chains, jobs, strict=True):
+                    copy[:, :height, :width] = sources[chain[:-1]][0][source, :, :height, :width]
+                jobs = [job._replace(source=number) for number, job in enumerate(jobs)]
+            if len(pixels) > 1 or jobs != [Job(0, pixels.shape[2:], pixels.shape[2:])]:  # type: ignore[arg-type]
+                pixels = resize_each(pixels, jobs)
+            places |= {chain: (pixels, number) for number, chain in enumerate(chains)}
+            yield chains, pixels
 
 
 def without_repeated_channels(image: Tensor) -> Tensor:

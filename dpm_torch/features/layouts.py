@@ -1,14 +1,13 @@
 """Which levels an image's pyramid has. This is geometry only; an extractor fills the levels."""
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from dpm_torch.errors import require_within
-from dpm_torch.ops.resampling import round_half_up
-
-Size = tuple[int, int]  # (height, width)
+from dpm_torch.ops.resampling import Size, round_half_up
 
 MAX_FILTER = 64  # cells along a side
 MAX_ASPECT = 16  # a fitted grid squeezes anything more elongated, which bounds its size
@@ -71,6 +70,10 @@ class SlidingLayout:
         require_within("the resolution", [] if self.resolution is None else [self.resolution], 1, 10**6)
 
     def plan(self, size: Size, first_octave: int = 0) -> list[LevelPlan]:
+        return list(self._plan((size[0], size[1]), first_octave))
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (a layout is a few numbers)
+    def _plan(self, size: Size, first_octave: int) -> list[LevelPlan]:
         steps = self.levels_per_octave
         count = max(1 + math.floor(steps * math.log2(min(size) / (5 * self.cell_size))), steps)
         first = first_octave * steps

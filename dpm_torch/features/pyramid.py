@@ -14,6 +14,8 @@ from dpm_torch.ops.cropping import Region
 
 T = TypeVar("T")
 
+_BORDER = 18  # about the rows, and the columns, that a canvas has around its tiles
+
 
 class Level(NamedTuple):
     """One scale of one image."""
@@ -190,7 +192,7 @@ def shelve(tiles: Sequence[Size], first: int = 0) -> tuple[Size, list[Size]]:
 
     widest = max(width for _, width in tiles)
     widths = {max(width, widest) for width in itertools.accumulate(tiles[i][1] for i in order[:10])}
-    return min((fill(width) for width in sorted(widths)), key=lambda packing: packing[0][0] * packing[0][1])
+    return min(map(fill, sorted(widths)), key=lambda packing: (packing[0][0] + _BORDER) * (packing[0][1] + _BORDER))
 
 
 def in_batches(items: Iterable[tuple[T, ImageLevels]], cells: int) -> Iterator[tuple[list[T], list[ImageLevels]]]:

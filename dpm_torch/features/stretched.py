@@ -44,9 +44,10 @@ def stretched_hog(image: Tensor, compiled: bool = False) -> Tensor:
     height, width = (max(round(side * scale), _FINE_CELL * WINDOW) for side in image.shape[1:])
     rows, columns = height // _FINE_CELL, width // _FINE_CELL
     pixels = resize(to_pixels(image), (height, width))[None]
-    [fine] = cell_histograms(pixels, [(height / rows, width / columns)], compiled)
+    fine = cell_histograms(pixels, (height / rows, width / columns), compiled)
     pooled = _pooling(rows, image.device) @ fine @ _pooling(columns, image.device).T
-    return normalise[compiled](pooled)[0]
+    inside = pooled.new_ones(1, 1, pooled.shape[2] - 2, 1)
+    return normalise[compiled](pooled, inside, inside.view(1, 1, 1, -1).clone())[0]
 
 
 def grids(canvas: Tensor) -> list[Tensor]:

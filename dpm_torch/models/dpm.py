@@ -1,6 +1,7 @@
 """The deformable part model: a mixture of stars for each class."""
 
 import copy
+import math
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
@@ -9,8 +10,8 @@ from torch.nn import functional as F
 
 from dpm_torch.errors import require_within
 from dpm_torch.features.extractors import Extractor
-from dpm_torch.features.layouts import Layout
-from dpm_torch.features.pyramid import ImageLevels, Pyramid, extract_levels, in_batches, pack
+from dpm_torch.features.layouts import Layout, LevelPlan
+from dpm_torch.features.pyramid import ImageLevels, Pyramid, fill_levels, in_batches, pack
 from dpm_torch.models.bank import MAX_FILTERS, FilterBank, make_banks, stacking_key, tile_size
 from dpm_torch.models.candidates import Candidates, boxed, suppress
 from dpm_torch.models.component import Component
@@ -23,6 +24,7 @@ from dpm_torch.ops.tuning import Tuning, fastest_dtype
 Found = dict[str, Tensor]
 
 _PIECE_CELLS = 150_000  # a VOC photo stays in one piece, so that its windows are thinned before parts are placed
+_LARGE_PIXELS = 2_000_000
 _SCREENED_FILTERS = 96  # in a bank, on a CPU
 _MOST_SURVIVORS = 0.08  # of a class's windows. With more, the exhaustive search is cheaper than rescoring them.
 _PLACED_AT_ONCE = 4096  # bounds the memory of part searches and feature vectors
@@ -154,10 +156,8 @@ class DPM(nn.Module):
 
     def levels(self, image: Tensor) -> ImageLevels:
         """The feature pyramid of one image."""
-        if image.ndim != 3 or image.shape[0] not in (1, 3) or image.numel() == 0:
-            raise ValueError(f"expected a list of images of shape (3, H, W), but one has shape {tuple(image.shape)}")
-        first_octave = min(component.first_octave for component in self.components)
-        return extract_levels(image.to(self.device), self.extractor, self.layout, first_octave, self.compiled)
+        plans = self._plans(image)
+        return fill_levels(image.to(self.device), self.extractor, plans, self.compiled)
 
     def pack(self, images: Sequence[ImageLevels]) -> Pyramid:
         """Pack pyramids with the padding that the filters need."""
@@ -234,10 +234,28 @@ class DPM(nn.Module):
 
         Small images share a pyramid, and one of more than `cells` takes several.
         """
-        for numbers, levels in in_batches(enumerate(map(self.levels, images)), self.batch_cells):
-            pieces = ((owner, piece) for owner, image in enumerate(levels) for piece in image.split(cells))
-            batches = in_batches(pieces, self.batch_cells)
-            yield numbers, ((torch.tensor(owners, device=self.device), self.pack(own)) for owners, own in batches)
+        numbers, total = [], 0
+        for number, image in enumerate(images):
+            numbers.append(number)
+            total += sum(math.prod(plan.parts.shape) for plan in self._plans(image))
+            if total >= self.batch_cells or number == len(images) - 1:
+                pieces = ((owner, piece) for owner, n in enumerate(numbers) for piece in self._pieces(images[n], cells))
+                batches = in_batches(pieces, self.batch_cells)
+                yield numbers, ((torch.tensor(owners, device=self.device), self.pack(own)) for owners, own in batches)
+                numbers, total = [], 0
+
+    def _plans(self, image: Tensor) -> list[LevelPlan]:
+        if image.ndim != 3 or image.shape[0] not in (1, 3) or image.numel() == 0:
+            raise ValueError(f"expected a list of images of shape (3, H, W), but one has shape {tuple(image.shape)}")
+        return self.layout.plan((image.shape[1], image.shape[2]), min(own.first_octave for own in self.components))
+
+    def _pieces(self, image: Tensor, cells: int) -> Iterator[ImageLevels]:
+        """A large photo's levels are computed as they are needed, those from one resized copy at a time."""
+        groups: dict[object, list[LevelPlan]] = {}
+        for plan in self._plans(image):
+            groups.setdefault(math.prod(plan.parts.sizes[0]) * (image[0].numel() > _LARGE_PIXELS), []).append(plan)
+        for plans in groups.values():
+            yield from fill_levels(image.to(self.device), self.extractor, plans, self.compiled).split(cells)
 
     def _candidates(
         self, images: Sequence[Tensor], thresholds: Tensor, limit: int | None, benchmark: bool

@@ -3,14 +3,14 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpm_torch.ops.resampling import mix_rows, round_half_up
+from dpm_torch.ops.resampling import Mixing, Size, Taps, round_half_up
 from dpm_torch.ops.tuning import Kernel
 
 Cell = tuple[float, float]  # (height, width) in pixels
@@ -22,19 +22,19 @@ MIRRORED_CHANNELS = (*range(9, -1, -1), *range(17, 9, -1), 18, *range(26, 18, -1
 # decimals. In the first quadrant, k + 1 beats k where |gy| * (sine's rise) > |gx| * (cosine's fall). These are
 # those (rise, fall) pairs times 10,000, so the test is exact in fp32 for 8-bit pixels.
 _BIN_EDGES = ((3420, 603), (3008, 1737), (2232, 2660), (1188, 3264))
+_STRIP = 500_000  # pixels vote at once on a CPU, which bounds the memory of a large photo
 
 
 class _Shares(NamedTuple):
     """How the interior pixels along one axis share their votes among the cells, seen from both sides."""
 
-    pixels: Tensor  # (cells, taps): the pixels that vote in each cell
-    of_cell: Tensor  # (cells, taps): their weights
-    before: Tensor  # (pixels,): the cell centred at or before each pixel, counting one spare cell in front
-    of_pixel: Tensor  # (2, pixels): its weights in that cell and in the next
+    taps: Taps  # the pixels that vote in each cell, and their weights. The first and the last cell are repeated.
+    before: np.ndarray  # (pixels,): the cell centred at or before each pixel, counting one spare cell in front
+    of_pixel: np.ndarray  # (2, pixels): its weights in that cell and in the next
 
 
 @functools.lru_cache(maxsize=2048)
-def _shares(length: int, cell_size: float, device: torch.device) -> _Shares:
+def _shares(length: int, cell_size: float) -> _Shares:
     count = round_half_up(length / cell_size)
     cells = np.arange(count)[:, None]
     positions = np.ceil((cells - 0.5) * cell_size - 0.5).astype(np.int64) + np.arange(math.ceil(2 * cell_size))
@@ -45,15 +45,43 @@ def _shares(length: int, cell_size: float, device: torch.device) -> _Shares:
     before = np.floor((np.arange(1, length - 1) + 0.5) / cell_size + 0.5).astype(np.int64).clip(max=count)
     of_pixel = np.zeros((2, length - 2), np.float32)
     np.add.at(of_pixel, ((cells + 1 - before[pixels]).clip(0, 1), pixels), weights)
-    arrays = pixels, weights.astype(np.float32), before, of_pixel
-    return _Shares(*(torch.from_numpy(array).to(device) for array in arrays))
+    ringed = np.arange(-1, count + 1).clip(0, count - 1)
+    return _Shares((pixels[ringed], weights[ringed]), before, of_pixel)
+
+
+class _Tables(NamedTuple):
+    """The cells of B images of different sizes, which lie at the top left of a batch."""
+
+    columns: tuple[Tensor, Tensor, int]  # see `_votes`
+    rows: Mixing
+    ends: tuple[Tensor, Tensor]  # (B, 1, 1, 2): the spare columns, and the cells that they repeat
+    inner: tuple[Tensor, Tensor]  # (B, 1, h, 1) and (B, 1, 1, w): 0 on an image's outer ring of cells, and 1 within
+
+
+@functools.lru_cache(maxsize=1024)
+def _tables(sizes: tuple[Size, ...], cell: Cell, padded: Size, device: torch.device) -> _Tables:
+    down, across = ([_shares(size[axis], cell[axis]) for size in sizes] for axis in (0, 1))
+    before, of_pixel = (
+        np.zeros((len(sizes), 1, padded[1] - 2), np.int64),
+        np.zeros((2, len(sizes), 1, padded[1] - 2), "f"),
+    )
+    for image, own in enumerate(across):
+        before[image, 0, : len(own.before)], of_pixel[:, image, 0, : len(own.before)] = own.before, own.of_pixel
+    heights, widths = (np.array([len(own.taps[0]) - 2 for own in axis]).reshape(-1, 1, 1, 1) for axis in (down, across))
+    ys, xs = np.arange(heights.max())[:, None], np.arange(widths.max())
+    ends = widths * [0, 1] + [0, 1], widths * [0, 1] + [1, 0]
+    inner = ((ys > 0) & (ys < heights - 1)).astype("f"), ((xs > 0) & (xs < widths - 1)).astype("f")
+    moved = [torch.from_numpy(own).to(device) for own in (before, of_pixel, *ends, *inner)]
+    rows = Mixing.of([own.taps for own in down], range(len(sizes)), 1, padded[0] - 2, device)
+    return _Tables((moved[0], moved[1], int(widths.max()) + 2), rows, (moved[2], moved[3]), (moved[4], moved[5]))
 
 
 @Kernel
 def _votes(pixels: Tensor, columns: list[tuple[Tensor, Tensor, int]]) -> list[tuple[Tensor, Tensor, Tensor]]:
     """Each interior pixel's slot in its row's (bin, cell) table, and its votes for that slot and the next.
 
-    The gradients serve several widths of cell, each with its `_Shares.before` and `of_pixel` and its table's width.
+    The gradients serve several widths of cell, each with its images' `_Shares.before` and `of_pixel`,
+    and its table's width.
     """
     all_gx = pixels[:, :, 1:-1, 2:] - pixels[:, :, 1:-1, :-2]
     all_gy = pixels[:, :, 2:, 1:-1] - pixels[:, :, :-2, 1:-1]
@@ -76,20 +104,22 @@ def _votes(pixels: Tensor, columns: list[tuple[Tensor, Tensor, int]]) -> list[tu
 
 
 @Kernel
-def normalise(histograms: Tensor) -> Tensor:
+def normalise(histograms: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """(B, 18, h, w) -> (B, h - 2, w - 2, 32): normalise by each of four blocks, clip, and sum both ways.
 
-    The last channel is 0, as voc-release5's truncation feature is within an image.
+    Where one of the broadcast `rows` or `columns` is 0 and not 1, a cell counts as beyond the image: it has only the
+    last channel, voc-release5's truncation feature.
     """
     unsigned = histograms[:, :9] + histograms[:, 9:]
     energy = unsigned.square().sum(1, keepdim=True)
     blocks = (energy[..., :-1, :-1] + energy[..., :-1, 1:] + energy[..., 1:, :-1] + energy[..., 1:, 1:] + 1e-4).rsqrt()
-    factors = blocks[..., 1:, 1:], blocks[..., :-1, 1:], blocks[..., 1:, :-1], blocks[..., :-1, :-1]
+    corners = blocks[..., 1:, 1:], blocks[..., :-1, 1:], blocks[..., 1:, :-1], blocks[..., :-1, :-1]
+    factors = [corner * (rows * columns) for corner in corners]
     signed_terms = [(histograms[..., 1:-1, 1:-1] * factor).clamp(max=0.2) for factor in factors]
     unsigned_terms = [(unsigned[..., 1:-1, 1:-1] * factor).clamp(max=0.2) for factor in factors]
     orientations = [0.5 * functools.reduce(torch.add, terms) for terms in (signed_terms, unsigned_terms)]
     textures = [0.2357 * term.sum(1, keepdim=True) for term in signed_terms]
-    features = torch.cat([*orientations, *textures, torch.zeros_like(textures[0])], 1)
+    features = torch.cat([*orientations, *textures, (1 - rows * columns).expand_as(textures[0])], 1)
     return features.permute(0, 2, 3, 1).contiguous()
 
 
@@ -104,36 +134,57 @@ def to_pixels(images: Tensor) -> Tensor:
 
 def hog_of_pixels(pixels: Tensor, cell: Cell, keep_border: bool = False) -> Tensor:
     """`hog` of float32 pixels in 0..255, with cells of any (height, width), even fractional."""
-    return hog_maps(pixels, [cell], keep_border)[0].permute(0, 3, 1, 2)[:, :31].contiguous()
+    [maps] = hog_maps(pixels, [cell], keep_border)
+    return (maps if keep_border else maps[:, 1:-1, 1:-1]).permute(0, 3, 1, 2)[:, :31].contiguous()
 
 
-def hog_maps(pixels: Tensor, cells: Sequence[Cell], keep_border: bool = False, compiled: bool = False) -> list[Tensor]:
-    """`hog_of_pixels` for each of several `cells`, laid out as `normalise` gives it."""
-    (batch, _, height, width), ring = pixels.shape, 0 if keep_border else 2
-    shapes = {cell: (round_half_up(height / cell[0]) - ring, round_half_up(width / cell[1]) - ring) for cell in cells}
-    usable = [cell for cell, shape in shapes.items() if min(shape) > 0 and min(height, width) >= 3]
-    maps = {
-        cell: pixels.new_zeros(batch, max(h, 0), max(w, 0), 32) for cell, (h, w) in shapes.items() if cell not in usable
-    }
-    for cell, own in zip(usable, cell_histograms(pixels, usable, compiled), strict=False):
-        maps[cell] = normalise[compiled](F.pad(own, (1, 1, 1, 1), mode="replicate") if keep_border else own)
-    return [maps[cell] for cell in cells]
+def hog_maps(
+    pixels: Tensor, cells: Sequence[Cell], keep_border: bool, compiled: bool = False, sizes: Sequence[Size] = ()
+) -> Iterator[Tensor]:
+    """For each of `cells`, (B, h, w, 32) features, whose outer ring counts as beyond the image unless `keep_border`.
+
+    With `sizes`, the images and their features fill only the top left. `has_cells` must then hold for all.
+    """
+    (batch, _, height, width), sizes = pixels.shape, tuple(sizes) or ((*pixels.shape[2:],),) * len(pixels)
+    usable = [cell for cell in cells if has_cells((height, width), cell) and batch]
+    histograms = _histograms(pixels, usable, sizes, compiled)
+    for cell in cells:
+        if cell not in usable:
+            blank = pixels.new_zeros(batch, round_half_up(height / cell[0]), round_half_up(width / cell[1]), 32)
+            yield blank.index_fill_(3, torch.tensor(31, device=pixels.device), float(not keep_border))
+            continue
+        own, tables = next(histograms)
+        if keep_border:
+            spare, repeated = (index.expand(*own.shape[:3], 2) for index in tables.ends)
+            own = own.scatter(3, spare, own.gather(3, repeated))
+        yield normalise[compiled](own, *(torch.ones_like(flags) if keep_border else flags for flags in tables.inner))
 
 
-def cell_histograms(pixels: Tensor, cells: Sequence[Cell], compiled: bool = False) -> Iterator[Tensor]:
-    """For each of `cells`, the (B, 18, h, w) votes of (B, C, H, W) pixels, at least three each way."""
+def has_cells(size: Size, cell: Cell) -> bool:
+    """Whether an image has a gradient, and a cell for it to vote in."""
+    return min(size) >= 3 and min(size[0] / cell[0], size[1] / cell[1]) >= 0.5
+
+
+def cell_histograms(pixels: Tensor, cell: Cell, compiled: bool = False) -> Tensor:
+    """The (B, 18, h, w) votes of (B, C, H, W) pixels."""
+    return next(_histograms(pixels, [cell], ((*pixels.shape[2:],),) * len(pixels), compiled))[0][..., 1:-1, 1:-1]
+
+
+def _histograms(pixels: Tensor, cells: Sequence[Cell], sizes: Any, compiled: bool) -> Iterator[tuple[Tensor, _Tables]]:
+    """The (B, 18, h + 2, w + 2) votes for each of `cells`, with the end rows repeated and two spare columns."""
     batch, _, height, width = pixels.shape
+    step = max(_STRIP // width, 8) if pixels.is_cpu else height
     for start in range(0, len(cells), 2):
-        axes = [
-            (_shares(height, y, pixels.device), _shares(width, x, pixels.device)) for y, x in cells[start : start + 2]
-        ]
-        columns = [(across.before, across.of_pixel, len(across.pixels) + 2) for _, across in axes]
+        tables = [_tables(sizes, cell, (height, width), pixels.device) for cell in cells[start : start + 2]]
         # Bilinear voting is separable: scatter along each pixel row, then mix the rows.
-        for (down, across), (slots, first, second) in zip(axes, _votes[compiled](pixels, columns), strict=True):
-            rows = pixels.new_zeros(batch, height - 2, BINS * (len(across.pixels) + 2))
-            rows.scatter_add_(2, slots, first)
-            rows[..., 1:].scatter_add_(2, slots, second)
-            yield mix_rows(rows, down.pixels, down.of_cell).unflatten(2, (BINS, -1)).transpose(1, 2)[..., 1:-1]
+        sums = [pixels.new_zeros(batch, height - 2, BINS * own.columns[2]) for own in tables]
+        for top in range(0, height - 2, step):
+            votes = _votes[compiled](pixels[:, :, top : top + step + 2].contiguous(), [own.columns for own in tables])
+            for rows, (slots, first, second) in zip(sums, votes, strict=True):
+                rows[:, top : top + step].scatter_add_(2, slots, first)
+                rows[:, top : top + step, 1:].scatter_add_(2, slots, second)
+        for own in tables:
+            yield own.rows(sums.pop(0)).unflatten(2, (BINS, -1)).transpose(1, 2), own
 
 
 def hog(images: Tensor, cell_size: int = 8, *, keep_border: bool = False) -> Tensor:
