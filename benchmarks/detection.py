@@ -26,6 +26,7 @@ import dpm_torch
 from dpm_torch import DPM
 from dpm_torch.cli.program import choose_device
 from dpm_torch.data.images import find_images
+from dpm_torch.models.saving import detector_of
 from dpm_torch.ops.boxes import iou
 from dpm_torch.ops.tuning import fastest_dtype
 
@@ -50,8 +51,7 @@ def time_peer(command: str, path: Path) -> float:
 
 
 def loaded(args: argparse.Namespace, path: str) -> DPM:
-    model = dpm_torch.load(args.models)
-    model = (model if isinstance(model, DPM) else model.dpm).to(choose_device(args.device))
+    model = detector_of(dpm_torch.load(args.models)).to(choose_device(args.device))
     model.exhaustive = path == "exhaustive"
     if path != "eager":
         model.compile()

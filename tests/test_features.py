@@ -2,11 +2,12 @@ import math
 
 import pytest
 import torch
-from models import random_image
+from models import random_dpm, random_image
 from PIL import Image
 
 from dpm_torch import read_image
 from dpm_torch.cache import Cache
+from dpm_torch.features import extractors
 from dpm_torch.features.cache import PyramidCache
 from dpm_torch.features.extractors import HOG, Extractor
 from dpm_torch.features.gist import gist
@@ -16,7 +17,7 @@ from dpm_torch.features.spatial_pyramid import dense_sift, spatial_pyramid
 from dpm_torch.models.component import Component
 from dpm_torch.models.dpm import DPM
 from dpm_torch.models.kernel_svm import kernel_matrix
-from dpm_torch.ops import resize
+from dpm_torch.ops import histograms, resize
 
 
 @pytest.mark.parametrize("steps", [1, 3, 16])
@@ -105,3 +106,31 @@ def test_descriptors_of_odd_images_are_finite_and_bounded(size):
     patches = dense_sift(image)
     assert patches.isfinite().all() and gist(image)[1].isfinite().all()
     assert min(patches.shape[:2]) >= 4 and max(patches.shape[:2]) <= 100
+
+
+@pytest.mark.parametrize("keep_border", [False, True])
+@pytest.mark.parametrize("size", [(131, 187), (9, 300), (2, 2)])
+def test_batches_and_strips_change_no_level(monkeypatch, keep_border, size):
+    image, pyramids = random_image(*size), []
+    for spare, strip in (-1, 10**9), (10**9, 10**9), (3000, 1):
+        monkeypatch.setitem(extractors._SPARE_PIXELS, True, spare)
+        monkeypatch.setattr(histograms, "_STRIP", strip)
+        pyramids.append(extract_levels(image, HOG(keep_border), SlidingLayout(3, stretches=(0.8, 1.2)), -1))
+    for pyramid in pyramids[1:]:
+        torch.testing.assert_close(pyramid, pyramids[0], atol=1e-6, rtol=0)
+
+
+def test_a_large_photos_lazy_levels_give_the_same_detections(monkeypatch):
+    model, images = random_dpm(), [random_image(100, 140)]
+    expected = model(images, 0.3)
+    monkeypatch.setattr("dpm_torch.models.dpm._LARGE_PIXELS", 100)
+    monkeypatch.setattr("dpm_torch.ops.deformation._STRIP", 1)
+    assert len(expected[0]["scores"]) > 5
+    torch.testing.assert_close(model(images, 0.3), expected, equal_nan=True)
+
+
+def test_the_intersection_kernel_of_a_set_with_itself():
+    histograms = torch.rand(29, 7)
+    expected = histograms[:, None].minimum(histograms).sum(2)
+    for other in histograms, histograms.clone():
+        torch.testing.assert_close(kernel_matrix(histograms, other, None), expected)

@@ -103,19 +103,22 @@ def _resized(image: Tensor, cells: dict[Chain, tuple[Cell, ...]]) -> Iterator[tu
                 batches.append([chain])
         sources, places = places, {}
         for chains in batches:
-            jobs = [Job(sources[own[:-1]][1], (whole, *own)[-2], own[-1]) for own in chains]
-            pixels = sources[chains[0][:-1]][0]
-            if any(sources[own[:-1]][0] is not pixels for own in chains):
-                pixels = image.new_zeros(
-                    len(jobs), len(image), *map(max, zip(*(job.size for job in jobs), strict=True))
-                )
-                for copy, chain, (source, (height, width), _) in zip(pixels, chains, jobs, strict=True):
-                    copy[:, :height, :width] = sources[chain[:-1]][0][source, :, :height, :width]
-                jobs = [job._replace(source=number) for number, job in enumerate(jobs)]
-            if len(pixels) > 1 or jobs != [Job(0, pixels.shape[2:], pixels.shape[2:])]:  # type: ignore[arg-type]
-                pixels = resize_each(pixels, jobs)
+            pixels = _resized_batch([(*sources[own[:-1]], (whole, *own)[-2], own[-1]) for own in chains])
             places |= {chain: (pixels, number) for number, chain in enumerate(chains)}
             yield chains, pixels
+
+
+def _resized_batch(steps: Sequence[tuple[Tensor, int, Size, Size]]) -> Tensor:
+    """`resize_each` of images that are each given by a batch, a place in it, a size and a new size."""
+    pixels, jobs = steps[0][0], [Job(*step[1:]) for step in steps]
+    if len(jobs) == len(pixels) == 1 and jobs[0].size == jobs[0].target:
+        return pixels
+    if any(batch is not pixels for batch, *_ in steps):
+        pixels = pixels.new_zeros(len(jobs), pixels.shape[1], *(max(job.size[axis] for job in jobs) for axis in (0, 1)))
+        for copy, (batch, place, (height, width), _) in zip(pixels, steps, strict=True):
+            copy[:, :height, :width] = batch[place, :, :height, :width]
+        jobs = [job._replace(source=number) for number, job in enumerate(jobs)]
+    return resize_each(pixels, jobs)
 
 
 def without_repeated_channels(image: Tensor) -> Tensor:

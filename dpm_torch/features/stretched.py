@@ -46,8 +46,8 @@ def stretched_hog(image: Tensor, compiled: bool = False) -> Tensor:
     pixels = resize(to_pixels(image), (height, width))[None]
     fine = cell_histograms(pixels, (height / rows, width / columns), compiled)
     pooled = _pooling(rows, image.device) @ fine @ _pooling(columns, image.device).T
-    inside = pooled.new_ones(1, 1, pooled.shape[2] - 2, 1)
-    return normalise[compiled](pooled, inside, inside.view(1, 1, 1, -1).clone())[0]
+    inside = torch.ones(pooled.shape[2] - 2, pooled.shape[3] - 2, dtype=torch.uint8, device=image.device)
+    return normalise[compiled](pooled[0].transpose(0, 1).contiguous(), inside)
 
 
 def grids(canvas: Tensor) -> list[Tensor]:

@@ -12,6 +12,8 @@ from torch.nn import functional as F
 
 from dpm_torch.ops.tuning import Kernel
 
+_STRIP = 100_000  # values
+
 
 def axis_costs(deformations: Tensor, displacements: Tensor) -> Tensor:
     """(..., 4) weights and (..., 2, T) displacements along (y, x) -> their (..., 2, T) costs."""
@@ -41,7 +43,12 @@ def inner_distance_transform(
         displacements = displacements + phases[..., None]
     costs = axis_costs(deformations.float(), displacements).masked_fill(displacements.abs() > radius, torch.inf)
     costs = costs.permute(1, 2, 0).contiguous().to(responses.dtype)
-    return _max_plus[compiled](responses, costs, 2 * radius + stride, stride)
+    taps, height = 2 * radius + stride, responses.shape[1]
+    # Eager ops each pass over all of their input, so on a CPU they take strips that stay in its cache.
+    rows = max(_STRIP // max(responses[:, :1].numel(), 1), 4) * stride if responses.is_cpu and not compiled else height
+    strips = [responses[:, top : top + rows + taps - stride] for top in range(0, max(height - taps + 1, 1), rows)]
+    moved = [_max_plus[compiled](strip, costs, taps, stride) for strip in strips]
+    return moved[0] if len(moved) == 1 else torch.cat(moved, 1)
 
 
 def distance_transform(

@@ -1,9 +1,10 @@
 """Felzenszwalb's 31-channel HOG, with the numerical conventions of voc-release5."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ MIRRORED_CHANNELS = (*range(9, -1, -1), *range(17, 9, -1), 18, *range(26, 18, -1
 # decimals. In the first quadrant, k + 1 beats k where |gy| * (sine's rise) > |gx| * (cosine's fall). These are
 # those (rise, fall) pairs times 10,000, so the test is exact in fp32 for 8-bit pixels.
 _BIN_EDGES = ((3420, 603), (3008, 1737), (2232, 2660), (1188, 3264))
-_STRIP = 500_000  # pixels vote at once on a CPU, which bounds the memory of a large photo
+_STRIP = 400_000  # pixels, or values of cells
 
 
 class _Shares(NamedTuple):
@@ -50,48 +51,48 @@ def _shares(length: int, cell_size: float) -> _Shares:
 
 
 class _Tables(NamedTuple):
-    """The cells of B images of different sizes, which lie at the top left of a batch."""
+    """The cells of B images of different sizes, which lie at the top left of a batch.
 
-    columns: tuple[Tensor, Tensor, int]  # see `_votes`
+    The kernels see a batch as one tall image, so that its length is no case of their own to compile.
+    """
+
+    columns: tuple[Tensor, Tensor, int]  # the images' `_Shares.before` and `of_pixel`, and the cells in a row
     rows: Mixing
     ends: tuple[Tensor, Tensor]  # (B, 1, 1, 2): the spare columns, and the cells that they repeat
-    inner: tuple[Tensor, Tensor]  # (B, 1, h, 1) and (B, 1, 1, w): 0 on an image's outer ring of cells, and 1 within
+    inner: Tensor  # (B * (h + 2) - 2, w): 1 within an image's outer ring of cells, and 0 elsewhere
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=512)
 def _tables(sizes: tuple[Size, ...], cell: Cell, padded: Size, device: torch.device) -> _Tables:
     down, across = ([_shares(size[axis], cell[axis]) for size in sizes] for axis in (0, 1))
-    before, of_pixel = (
-        np.zeros((len(sizes), 1, padded[1] - 2), np.int64),
-        np.zeros((2, len(sizes), 1, padded[1] - 2), "f"),
-    )
+    before = np.zeros((len(sizes) + 1, padded[1] - 2), np.int64)
+    of_pixel = np.zeros((2, *before.shape), np.float32)
     for image, own in enumerate(across):
-        before[image, 0, : len(own.before)], of_pixel[:, image, 0, : len(own.before)] = own.before, own.of_pixel
+        before[image, : len(own.before)], of_pixel[:, image, : len(own.before)] = own.before, own.of_pixel
     heights, widths = (np.array([len(own.taps[0]) - 2 for own in axis]).reshape(-1, 1, 1, 1) for axis in (down, across))
-    ys, xs = np.arange(heights.max())[:, None], np.arange(widths.max())
+    ys, xs = np.arange(heights.max() + 2)[:, None], np.arange(widths.max())
     ends = widths * [0, 1] + [0, 1], widths * [0, 1] + [1, 0]
-    inner = ((ys > 0) & (ys < heights - 1)).astype("f"), ((xs > 0) & (xs < widths - 1)).astype("f")
-    moved = [torch.from_numpy(own).to(device) for own in (before, of_pixel, *ends, *inner)]
-    rows = Mixing.of([own.taps for own in down], range(len(sizes)), 1, padded[0] - 2, device)
-    return _Tables((moved[0], moved[1], int(widths.max()) + 2), rows, (moved[2], moved[3]), (moved[4], moved[5]))
+    inner = ((ys > 0) & (ys < heights - 1) & (xs > 0) & (xs < widths - 1)).reshape(-1, len(xs))[:-2].astype(np.uint8)
+    moved = [torch.from_numpy(own).to(device) for own in (before, of_pixel, *ends, inner)]
+    rows = Mixing.of([own.taps for own in down], range(len(sizes)), 1, padded[0], device)
+    return _Tables((moved[0], moved[1], len(xs) + 2), rows, (moved[2], moved[3]), moved[4])
 
 
 @Kernel
-def _votes(pixels: Tensor, columns: list[tuple[Tensor, Tensor, int]]) -> list[tuple[Tensor, Tensor, Tensor]]:
+def _votes(pixels: Tensor, images: Tensor, columns: list[tuple[Tensor, Tensor, int]]) -> list[tuple[Tensor, ...]]:
     """Each interior pixel's slot in its row's (bin, cell) table, and its votes for that slot and the next.
 
-    The gradients serve several widths of cell, each with its images' `_Shares.before` and `of_pixel`,
-    and its table's width.
+    The interior rows of the (C, H, W) pixels belong to (H - 2,) `images`. They serve several `_Tables.columns`.
     """
-    all_gx = pixels[:, :, 1:-1, 2:] - pixels[:, :, 1:-1, :-2]
-    all_gy = pixels[:, :, 2:, 1:-1] - pixels[:, :, :-2, 1:-1]
+    all_gx = pixels[:, 1:-1, 2:] - pixels[:, 1:-1, :-2]
+    all_gy = pixels[:, 2:, 1:-1] - pixels[:, :-2, 1:-1]
     all_energy = all_gx * all_gx + all_gy * all_gy
-    gx, gy, energy = all_gx[:, 0], all_gy[:, 0], all_energy[:, 0]
-    for channel in range(1, pixels.shape[1]):
-        stronger = all_energy[:, channel] > energy
-        gx = torch.where(stronger, all_gx[:, channel], gx)
-        gy = torch.where(stronger, all_gy[:, channel], gy)
-        energy = torch.maximum(all_energy[:, channel], energy)
+    gx, gy, energy = all_gx[0], all_gy[0], all_energy[0]
+    for channel in range(1, len(pixels)):
+        stronger = all_energy[channel] > energy
+        gx = torch.where(stronger, all_gx[channel], gx)
+        gy = torch.where(stronger, all_gy[channel], gy)
+        energy = torch.maximum(all_energy[channel], energy)
 
     across, down = gx.abs(), gy.abs()
     steps = functools.reduce(torch.add, ((down * rise > across * fall).float() for rise, fall in _BIN_EDGES))
@@ -100,27 +101,33 @@ def _votes(pixels: Tensor, columns: list[tuple[Tensor, Tensor, int]]) -> list[tu
     bins = torch.where(left ^ up, -steps, steps) + 9 * left.float()
     bins = bins + BINS * (bins < 0).float()
     magnitude = torch.where(energy > 0, energy, 0).sqrt()  # the `where` stops sqrt's infinite slope at 0
-    return [((bins * count + before).long(), magnitude * own[0], magnitude * own[1]) for before, own, count in columns]
+    return [
+        ((bins * count + F.embedding(images, before)).long(), *(magnitude * F.embedding(images, w) for w in shares))
+        for before, shares, count in columns
+    ]
 
 
 @Kernel
-def normalise(histograms: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """(B, 18, h, w) -> (B, h - 2, w - 2, 32): normalise by each of four blocks, clip, and sum both ways.
+def normalise(histograms: Tensor, inside: Tensor) -> Tensor:
+    """(h + 2, 18, w + 2) -> (h, w, 32): normalise by each of four blocks, clip, and sum both ways.
 
-    Where one of the broadcast `rows` or `columns` is 0 and not 1, a cell counts as beyond the image: it has only the
-    last channel, voc-release5's truncation feature.
+    Where the (h, w) uint8 `inside` is 0, a cell has only the last channel: voc-release5's truncation feature.
     """
-    unsigned = histograms[:, :9] + histograms[:, 9:]
+    unsigned, kept = histograms[:, :9] + histograms[:, 9:], inside[:, None].float()
     energy = unsigned.square().sum(1, keepdim=True)
-    blocks = (energy[..., :-1, :-1] + energy[..., :-1, 1:] + energy[..., 1:, :-1] + energy[..., 1:, 1:] + 1e-4).rsqrt()
-    corners = blocks[..., 1:, 1:], blocks[..., :-1, 1:], blocks[..., 1:, :-1], blocks[..., :-1, :-1]
-    factors = [corner * (rows * columns) for corner in corners]
-    signed_terms = [(histograms[..., 1:-1, 1:-1] * factor).clamp(max=0.2) for factor in factors]
-    unsigned_terms = [(unsigned[..., 1:-1, 1:-1] * factor).clamp(max=0.2) for factor in factors]
+    blocks = (energy[:-1, :, :-1] + energy[:-1, :, 1:] + energy[1:, :, :-1] + energy[1:, :, 1:] + 1e-4).rsqrt()
+    factors = [own * kept for own in (blocks[1:, :, 1:], blocks[:-1, :, 1:], blocks[1:, :, :-1], blocks[:-1, :, :-1])]
+    signed_terms = [(histograms[1:-1, :, 1:-1] * factor).clamp(max=0.2) for factor in factors]
+    unsigned_terms = [(unsigned[1:-1, :, 1:-1] * factor).clamp(max=0.2) for factor in factors]
     orientations = [0.5 * functools.reduce(torch.add, terms) for terms in (signed_terms, unsigned_terms)]
     textures = [0.2357 * term.sum(1, keepdim=True) for term in signed_terms]
-    features = torch.cat([*orientations, *textures, (1 - rows * columns).expand_as(textures[0])], 1)
-    return features.permute(0, 2, 3, 1).contiguous()
+    return torch.cat([*orientations, *textures, 1 - kept], 1).mT.contiguous()
+
+
+def _strips(rows: Tensor, values: int) -> Iterator[tuple[int, int]]:
+    """Even runs of some rows of `values` each. On a CPU they bound the memory of a large photo."""
+    count = min(-(-len(rows) * values // _STRIP), max(len(rows) // 8, 1)) if rows.is_cpu else 1
+    return itertools.pairwise(len(rows) * number // count for number in range(count + 1))
 
 
 def to_pixels(images: Tensor) -> Tensor:
@@ -145,19 +152,26 @@ def hog_maps(
 
     With `sizes`, the images and their features fill only the top left. `has_cells` must then hold for all.
     """
-    (batch, _, height, width), sizes = pixels.shape, tuple(sizes) or ((*pixels.shape[2:],),) * len(pixels)
+    batch, _, height, width = pixels.shape
     usable = [cell for cell in cells if has_cells((height, width), cell) and batch]
-    histograms = _histograms(pixels, usable, sizes, compiled)
+    histograms = _histograms(pixels, usable, tuple(sizes) or ((height, width),) * batch, compiled)
     for cell in cells:
         if cell not in usable:
             blank = pixels.new_zeros(batch, round_half_up(height / cell[0]), round_half_up(width / cell[1]), 32)
             yield blank.index_fill_(3, torch.tensor(31, device=pixels.device), float(not keep_border))
             continue
         own, tables = next(histograms)
+        inside = tables.inner
         if keep_border:
             spare, repeated = (index.expand(*own.shape[:3], 2) for index in tables.ends)
-            own = own.scatter(3, spare, own.gather(3, repeated))
-        yield normalise[compiled](own, *(torch.ones_like(flags) if keep_border else flags for flags in tables.inner))
+            own, inside = own.scatter(3, spare, own.gather(3, repeated)), torch.ones_like(inside)
+        tall, spans = own.flatten(0, 1), _strips(inside, 32 * own.shape[3])
+        strips = [normalise[compiled](tall[top : end + 2], inside[top:end]) for top, end in spans]
+        yield (
+            (strips[0] if len(strips) == 1 else torch.cat(strips))
+            .unfold(0, own.shape[1] - 2, own.shape[1])
+            .movedim(3, 1)
+        )
 
 
 def has_cells(size: Size, cell: Cell) -> bool:
@@ -167,24 +181,30 @@ def has_cells(size: Size, cell: Cell) -> bool:
 
 def cell_histograms(pixels: Tensor, cell: Cell, compiled: bool = False) -> Tensor:
     """The (B, 18, h, w) votes of (B, C, H, W) pixels."""
-    return next(_histograms(pixels, [cell], ((*pixels.shape[2:],),) * len(pixels), compiled))[0][..., 1:-1, 1:-1]
+    sizes = ((pixels.shape[2], pixels.shape[3]),) * len(pixels)
+    return next(_histograms(pixels, [cell], sizes, compiled))[0][:, 1:-1, :, 1:-1].transpose(1, 2)
 
 
-def _histograms(pixels: Tensor, cells: Sequence[Cell], sizes: Any, compiled: bool) -> Iterator[tuple[Tensor, _Tables]]:
-    """The (B, 18, h + 2, w + 2) votes for each of `cells`, with the end rows repeated and two spare columns."""
+def _histograms(
+    pixels: Tensor, cells: Sequence[Cell], sizes: tuple[Size, ...], compiled: bool
+) -> Iterator[tuple[Tensor, _Tables]]:
+    """The (B, h + 2, 18, w + 2) votes for each of `cells`, with the end rows repeated and two spare columns."""
     batch, _, height, width = pixels.shape
-    step = max(_STRIP // width, 8) if pixels.is_cpu else height
+    tall, images = (
+        pixels.transpose(0, 1).flatten(1, 2),
+        torch.arange(batch * height - 2, device=pixels.device) // height,
+    )
     for start in range(0, len(cells), 2):
         tables = [_tables(sizes, cell, (height, width), pixels.device) for cell in cells[start : start + 2]]
         # Bilinear voting is separable: scatter along each pixel row, then mix the rows.
-        sums = [pixels.new_zeros(batch, height - 2, BINS * own.columns[2]) for own in tables]
-        for top in range(0, height - 2, step):
-            votes = _votes[compiled](pixels[:, :, top : top + step + 2].contiguous(), [own.columns for own in tables])
-            for rows, (slots, first, second) in zip(sums, votes, strict=True):
-                rows[:, top : top + step].scatter_add_(2, slots, first)
-                rows[:, top : top + step, 1:].scatter_add_(2, slots, second)
+        sums = [pixels.new_zeros(len(images), BINS * own.columns[2]) for own in tables]
+        for top, end in _strips(images, width):
+            strip = tall[:, top : end + 2].contiguous(), images[top:end], [own.columns for own in tables]
+            for rows, (slots, first, second) in zip(sums, _votes[compiled](*strip), strict=True):
+                rows[top:end].scatter_add_(1, slots, first)
+                rows[top:end, 1:].scatter_add_(1, slots, second)
         for own in tables:
-            yield own.rows(sums.pop(0)).unflatten(2, (BINS, -1)).transpose(1, 2), own
+            yield own.rows(sums.pop(0)[None]).unflatten(2, (BINS, -1)), own
 
 
 def hog(images: Tensor, cell_size: int = 8, *, keep_border: bool = False) -> Tensor:

@@ -56,8 +56,10 @@ class Kernel(Generic[P, R]):
     def _run_compiled(self, *args: Any, **kwargs: Any) -> R:
         if any(isinstance(own, Tensor) and 0 in own.shape for own in args):  # the compiler would treat it as a new case
             return self.eager(*args, **kwargs)
+        # The compiler would also tell a view from a tensor of its own, and one view's base from another's.
+        plain = (own.detach() if isinstance(own, Tensor) and not own.requires_grad else own for own in args)
         try:
-            return self._compiled(*args, **kwargs)
+            return self._compiled(*plain, **kwargs)
         except torch._dynamo.exc.BackendCompilerFailed as error:
             Kernel.compiler_works = False
             cause = str(error).strip().splitlines()[0]
