@@ -9,7 +9,7 @@ trap 'rm -rf "$runs"' EXIT
 root=$(dirname "$0")/..
 
 python -c "import torch; print(torch.cuda.get_device_name())"
-python -m pytest "$root/tests" -q -k cuda
+python -m pytest "$root/tests" -q -n 0 -k cuda
 python "$root/benchmarks/detection.py" "$@" --photos "$photos" --count 64 --repeats 1 --device cuda
 python "$root/benchmarks/detection.py" "$@" --photos "$photos" --count 64 --agreement --device cuda
 for task in scene shape; do

@@ -7,6 +7,10 @@ import torch
 SHARED = Path(__file__).parents[2] / "shared"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker, and whatever it starts, has one core
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 
 def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)

@@ -95,6 +95,7 @@ def laid_out(root, files):
             ["x/a.jpg", "test-tube/a.jpg"],
             [],
         ),
+        (read_coco, {"e\u0301.JPG": None, "a.json": coco("\u00e9.jpg")}, ["e\u0301.JPG"], []),
         (read_yolo, {"a.jpg": 6, "a.txt": f"\ufeff{LINE}\r\n\r\n", "classes.txt": "cup\nmug\n"}, ["a.jpg"], []),
         (
             read_yolo,

@@ -187,7 +187,7 @@ def test_someone_elses_config_is_not_overwritten(tmp_path):
         (["task=detect", "task.prats=2"], "Did you mean task.parts. task takes: name, components, mirrored"),
         (["outputdir=x"], "Did you mean output_dir"),
         (["photos"], "key=value"),
-        (["task.radius=500"], "radius must be from 0 to 32"),
+        (["task.radius=500"], "radius must be from 0 to 128"),
         (["task.baselines=[probe]"], "needs features=resnet"),
         (["export=[xml]"], "any of voc, yolo, png"),
         (["task=localize", "export=png"], "needs a job that writes masks"),

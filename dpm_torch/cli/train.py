@@ -4,7 +4,6 @@ import copy
 import json
 import logging
 import re
-import shutil
 import statistics
 import tempfile
 import time
@@ -24,7 +23,7 @@ from dpm_torch.data.images import fingerprint
 from dpm_torch.data.samples import Dataset
 from dpm_torch.data.writers import write_json
 from dpm_torch.errors import InputError, require
-from dpm_torch.features.extractors import make_extractor
+from dpm_torch.features.choices import make_extractor
 from dpm_torch.files import write_atomically
 from dpm_torch.models.saving import save
 from dpm_torch.tasks.output import Output
@@ -73,8 +72,8 @@ def _train(config: DictConfig, team: Team, device: torch.device) -> None:
             chosen = flattened(resolved(config)).items()
             plain = {key: value if isinstance(value, int | float) else str(value) for key, value in chosen}
             writer.add_hparams(plain, figures, run_name=".")
-    # Renamed first, since a kill must not leave half of it.
-    shutil.rmtree((folder / RESUME).replace(tempfile.mkdtemp(prefix=".", dir=folder)))
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as bin_:  # in one step, since a kill must not leave half
+        (folder / RESUME).replace(Path(bin_, RESUME))
 
 
 def _claimed(config: DictConfig, team: Team) -> Path:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -117,14 +118,14 @@ class _Photos:
         self.folders = {path.parent for path in self.paths}
         self.by_stem: dict[str, list[Path]] = defaultdict(list)
         for path in self.paths:
-            self.by_stem[path.stem].append(path)
+            self.by_stem[_composed(path.stem)].append(path)
 
     def beside(self, annotation: Path, name: str | None = None) -> Path:
         """Of the photos called `name`, or else called as the annotation is, the one whose folders agree most."""
         written = PureWindowsPath(name or annotation.name)  # which takes both kinds of slash
-        if name and (exact := self.root / written.as_posix()) in self.by_stem[written.stem]:
+        if name and (exact := self.root / written.as_posix()) in self.by_stem[_composed(written.stem)]:
             return exact
-        named = self.by_stem[written.stem]
+        named = self.by_stem[_composed(written.stem)]
         # A lost photo's namesake in another folder must not get its boxes.
         if name and len(written.parts) > 1 and (folder := self.root / written.parent.as_posix()) in self.folders:
             named = [path for path in named if path.parent == folder]
@@ -132,7 +133,7 @@ class _Photos:
             named = [
                 path for path in named if path.parent == annotation.parent or not path.with_suffix(".xml").exists()
             ]
-        named = [path for path in named if path.name == written.name] or named
+        named = [path for path in named if _composed(path.name) == _composed(written.name)] or named
         require(named, "there is no photo of that name")
         words = {*annotation.parent.parts, *_SPLITS.findall(annotation.stem.lower())}
 
@@ -148,6 +149,11 @@ class _Photos:
         best = [path for path, own in zip(named, ranks, strict=True) if own == max(ranks)]
         require(len(best) == 1, f"it could mean {best[0]} or {best[-1]}")
         return best[0]
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accent apart from its letter, and other systems do not."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _sample(root: Path, photo: Path, instances: Sequence[Instance], stated: Size | None) -> Sample:

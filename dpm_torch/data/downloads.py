@@ -57,6 +57,8 @@ def download(name: str, root: Path) -> None:
                 raise InputError(f"cannot download {url}: {error}") from error
         while len(inner := [own for own in folder.iterdir() if own.name != "__MACOSX"]) == 1 and inner[0].is_dir():
             folder = inner[0]  # archives wrap their content in folders
+        if root.exists():
+            root.rmdir()
         folder.replace(root)
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from dpm_torch.cache import digest
-from dpm_torch.errors import InputError
 from dpm_torch.features.layouts import Grid, Size
 from dpm_torch.ops.cropping import Region, crop
 from dpm_torch.ops.histograms import MIRRORED_CHANNELS, Cell, has_cells, hog_maps, to_pixels
@@ -127,12 +126,3 @@ def without_repeated_channels(image: Tensor) -> Tensor:
     On a GPU, waiting for the answer would cost more.
     """
     return image[:1] if image.is_cpu and all(torch.equal(image[0], channel) for channel in image[1:]) else image
-
-
-def make_extractor(name: str, **settings: Any) -> Extractor:
-    """The inverse of `Extractor.settings`."""
-    from dpm_torch.features.backbones import NETWORKS, Backbone  # which builds on this module
-
-    if name != "hog" and name not in NETWORKS:
-        raise InputError(f"the features must be one of hog, {', '.join(NETWORKS)}, not {name}")
-    return HOG(**settings) if name == "hog" else Backbone(name, **settings)

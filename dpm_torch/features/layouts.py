@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dpm_torch.errors import require_within
 from dpm_torch.ops.resampling import Size, round_half_up
 
-MAX_FILTER = 64  # cells along a side
+MAX_FILTER = 128  # cells along a side
 MAX_ASPECT = 16  # a fitted grid squeezes anything more elongated, which bounds its size
 _MIN_CELL = 4  # pixels: a thumbnail is enlarged until its part cells have this many
 
@@ -63,7 +63,7 @@ class SlidingLayout:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stretches", tuple(self.stretches))  # JSON and YAML give lists
-        require_within("the levels in an octave", [self.levels_per_octave], 1, 64)
+        require_within("the levels in an octave", [self.levels_per_octave], 1, 128)
         require_within("the cell size", [self.cell_size], 2, 64)
         require_within("the number of stretches", [len(self.stretches)], 1, 16)
         require_within("a stretch", self.stretches, 0.25, 4, whole=False)
@@ -115,7 +115,7 @@ class FittedLayout:
     whole_image: bool = False
 
     def __post_init__(self) -> None:
-        require_within("the levels in an octave", [self.levels_per_octave], 1, 64)
+        require_within("the levels in an octave", [self.levels_per_octave], 1, 128)
         require_within("the root's size", [self.root_size], 1, MAX_FILTER)
         require_within("the share that a root covers", [self.min_cover], 0.05, 1, whole=False)
         require_within("the resolution", [self.resolution], 1, 10**6)

@@ -67,7 +67,7 @@ class DPM(nn.Module):
             classes
         ):
             raise ValueError(f"filters need the features' {extractor.channels} channels, and each class one threshold")
-        require_within("the radius", [radius], 0, 32)
+        require_within("the radius", [radius], 0, 128)
         self.classes = list(classes)
         self._components = nn.ModuleList(components)
         self.extractor, self.layout, self.rule, self.radius = extractor, layout, rule, radius

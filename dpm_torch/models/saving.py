@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dpm_torch.errors import InputError, require
-from dpm_torch.features.extractors import make_extractor
+from dpm_torch.features.choices import make_extractor
 from dpm_torch.features.layouts import FittedLayout, SlidingLayout
 from dpm_torch.files import write_atomically
 from dpm_torch.grouping.groups import Grouping

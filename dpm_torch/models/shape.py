@@ -37,6 +37,11 @@ class Rescoring:
         require(0 <= self.blend <= 1, f"rescoring.blend must be from 0 to 1, not {self.blend}")
         require(0 <= self.support < 100, f"rescoring.support must be from 0 to 100, not {self.support}")
 
+    @property
+    def applies(self) -> bool:
+        """Whether any score can differ from the DPM's."""
+        return bool(self.blend or self.support)
+
 
 @dataclass(frozen=True)
 class Shapes:
@@ -104,7 +109,8 @@ class ShapeModel(nn.Module):
         """
         thresholds = self.dpm.thresholds if threshold is None else torch.full_like(self.dpm.thresholds, threshold)
         results = []
-        searched = self.dpm.candidates(images, thresholds.clamp(max=self.rescoring.shortlist), limit)
+        lowest = thresholds.clamp(max=self.rescoring.shortlist) if self.rescoring.applies else thresholds
+        searched = self.dpm.candidates(images, lowest, limit)
         for image, candidates in zip(images, searched, strict=True):
             segments = self.segments_of(image)
             windows = self.propose(image, segments, candidates, limit)
@@ -149,8 +155,7 @@ class ShapeModel(nn.Module):
         return replace(windows, scores=scores).best_first()
 
     def _shortlist(self, windows: Windows) -> Tensor:
-        rescores = bool(self.rescoring.blend or self.rescoring.support)
-        return (windows.scores > self.rescoring.shortlist) & (windows.ranks() < MOST_RESCORED) & rescores
+        return (windows.scores > self.rescoring.shortlist) & (windows.ranks() < MOST_RESCORED) & self.rescoring.applies
 
     def infer(self, image: Tensor, segments: Callable[[], Segments], windows: Windows) -> Shapes:
         """Group each window's pixels, and find the best member of its bag (equation 10)."""

@@ -37,20 +37,20 @@ def photo_batches(
     """
     rows: list[int] = []
     images: list[Tensor] = []
-    for row, reading in enumerate(progress(_read_ahead(paths), description, len(paths))):
-        try:
-            images.append(reading.result())
-        except InputError as error:
-            if failures is None:
-                raise
-            failures.append(str(error))
-            continue
-        rows.append(row)
-        if len(images) == _BATCH_PHOTOS or sum(image.numel() for image in images) >= _BATCH_BYTES:
-            yield rows, images
-            rows, images = [], []
-    if images:
-        yield rows, images
+    with progress(None, description, len(paths)) as bar:
+        for row, reading in enumerate(_read_ahead(paths)):
+            try:
+                images.append(reading.result())
+                rows.append(row)
+            except InputError as error:
+                if failures is None:
+                    raise
+                failures.append(str(error))
+            is_full = len(images) == _BATCH_PHOTOS or sum(image.numel() for image in images) >= _BATCH_BYTES
+            if images and (is_full or row == len(paths) - 1):
+                yield rows, images
+                bar.update(row + 1 - bar.n)
+                rows, images = [], []
 
 
 def _read_ahead(paths: Sequence[Path]) -> Iterator[Future[Tensor]]:
