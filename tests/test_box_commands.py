@@ -5,8 +5,9 @@ import re
 import shutil
 
 import pytest
+import skimage.data
 import torch
-from commands import read_metrics, run
+from commands import read_metrics, run, small_set, tiny
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from voc import copy_voc
@@ -142,6 +143,14 @@ def test_mistakes_are_named(home, tmp_path, command, arguments, message):
         run(command, home, *arguments, f"output_dir={tmp_path}")
 
 
+def test_class_folders_become_a_detector_through_several_boxes_a_photo(tmp_path):
+    run(train, small_set(tmp_path), *tiny("localize"), "task.instances=3", "export=[voc]", "output_dir=boxes")
+    found, truth = read_boxes(tmp_path / "boxes"), json.loads((tmp_path / "boxes.json").read_text())
+    assert len(found["images"]) < len(found["annotations"]) <= len(truth["annotations"]) + 2
+    data = "dataset=voc", "dataset.annotations=boxes/voc", "dataset.min_score=-0.5"
+    assert "11 photos of 2 classes" in run(train, tmp_path, *tiny("detect")[:-2], *data, "output_dir=out")
+
+
 def test_real_horses_train_a_detector_without_negative_photos(samples, tmp_path):
     copy_voc(samples, tmp_path / "voc", {"horse": 90})
     data = "task=detect", "dataset=pascal07", "dataset.root=voc", "dataset.classes=[horse]"
@@ -164,6 +173,22 @@ def test_evaluate_falls_back_on_the_bundled_model(samples, tmp_path, name):
     printed = run(evaluate, tmp_path, "task=localize", *data, "output_dir=out")
     assert "the bundled model" in printed and ("reconstructed" in printed) == (name == "pascal07_all")
     assert read_metrics(tmp_path / "out")["corloc"] > 0.8
+
+
+def test_the_bundled_detectors_are_evaluates_fallback_and_draw_a_photo(samples, tmp_path):
+    copy_voc(samples, tmp_path / "voc", {"horse": 6, "bicycle": 6})
+    shutil.copy(tmp_path / "voc/ImageSets/Main/trainval.txt", tmp_path / "voc/ImageSets/Main/test.txt")
+    data = "task=detect", "dataset=pascal07", "dataset.root=voc", "dataset.classes=[horse,bicycle]"
+    printed = run(evaluate, tmp_path, *data, "output_dir=out")
+    assert "the bundled models" in printed and "12 of them are copies of training photos" in printed
+    assert read_metrics(tmp_path / "out")["ap"] > 0.5
+
+    Image.fromarray(skimage.data.camera()).save(tmp_path / "photo.jpg")
+    run(predict, tmp_path, "model=[car,person]", "images=photo.jpg", "export=[png]", "output_dir=found")
+    best = read_boxes(tmp_path / "found")["annotations"][0]
+    assert best["category_id"] == 2 and 50_000 < best["area"] < best["bbox"][2] * best["bbox"][3]
+    red, green, _ = Image.open(tmp_path / "found/drawn/photo.jpg").getpixel((100, 200))  # his coat
+    assert red > green + 50 and Image.open(tmp_path / "found/png/photo.png").getpixel((100, 200)) == 1
 
 
 def test_the_papers_detector_recipe_trains_and_unusable_boxes_are_refused(samples, tmp_path):

@@ -123,6 +123,11 @@ def test_photos_without_yolo_boxes_are_negatives(tmp_path):
     assert [sample.labels for sample in read_yolo(laid_out(tmp_path, files)).train] == [("mug",), (), ()]
 
 
+def test_yolo_names_stay_text(tmp_path):
+    files = {"a.jpg": None, "a.txt": f"{LINE}\n0{LINE[1:]}", "data.yaml": "names: [no, 010]"}
+    assert read_yolo(laid_out(tmp_path, files)).classes == ["010", "no"]
+
+
 def test_coco_crowds_are_difficult_and_outlines_are_true_masks(tmp_path):
     text = coco("a.jpg", iscrowd=1, bbox=[-2, 5, 84, 30], segmentation=[[10, 5, 50, 5, 50, 35, 10, 35]])
     laid_out(tmp_path, {"photos/a.jpg": None, "elsewhere.json": text})

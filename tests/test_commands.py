@@ -161,6 +161,15 @@ def test_other_settings_do_not_overwrite_a_run(home, trained):
     assert before == {path: path.read_bytes() for path in before}
 
 
+@pytest.mark.parametrize("name", ["resume", "voc"])
+def test_someone_elses_folder_is_not_touched(tmp_path, name):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "mine.xml").write_text("mine")
+    with pytest.raises(SystemExit, match=f"{name} is not a job's"):
+        run(train, tmp_path, "task=localize", "export=[voc]", "output_dir=.")
+    assert (tmp_path / name / "mine.xml").read_text() == "mine"
+
+
 def test_someone_elses_config_is_not_overwritten(tmp_path):
     (tmp_path / "config.yaml").write_text("mine: [")
     with pytest.raises(SystemExit, match=r"config\.yaml"):

@@ -47,7 +47,7 @@ def evaluate(config: DictConfig) -> None:
     sources = [str(path.resolve() if path.exists() else path) for path in paths]
     config.model = sources if len(sources) > 1 else sources[0]
     folder = output_folder(config, "evaluate", task.dataset.name)
-    claim(folder, config, RESULTS)
+    claim(folder, config, RESULTS, exports)
     with SummaryWriter(str(folder / "tensorboard")) as writer:
         require(task.scored_photos, f"{task.dataset.name} has no test photos")
         task.report(model, Output(folder, exports), writer)

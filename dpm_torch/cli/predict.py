@@ -45,7 +45,7 @@ def label_photos(config: DictConfig) -> None:
     exports = chosen_exports(config, not isinstance(model, SceneClassifier), isinstance(model, ShapeModel))
 
     output = Output(output_folder(config, "predict"), exports)
-    claim(output.folder, config, RESULTS[1:])
+    claim(output.folder, config, RESULTS[1:], [*exports, "drawn"])
     photos, failures = predict(model, paths, root, config.threshold)
     for photo in photos[:_PRINTED]:
         best = [f"{model.classes[label]} {score:.2f}" for _, score, label in photo.rows()][:3]

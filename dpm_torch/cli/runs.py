@@ -7,14 +7,13 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from dpm_torch.cli.program import RUNS, as_path
-from dpm_torch.data.exports import EXPORTS
-from dpm_torch.data.images import MARKER
+from dpm_torch.data.images import MARKER, mark
 from dpm_torch.errors import InputError, require
 from dpm_torch.files import write_atomically
 
 MODEL = "model.safetensors"
 CONFIG = "config.yaml"
-RESULTS = "metrics.json", "predictions.csv", "annotations.json", "report.html", "drawn", *EXPORTS
+RESULTS = "metrics.json", "predictions.csv", "annotations.json", "report.html"
 
 _HEADER = b"# The settings of a dpm_torch job.\n"
 _NO_EFFECT_ON_RESULTS = "output_dir", "cache_dir", "cache_gb", "device", "compile", "trainer", "export", "draw"
@@ -36,15 +35,20 @@ def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def claim(folder: Path, config: DictConfig, results: Sequence[str]) -> None:
-    """Record a job's settings in its folder, unless that would replace `results` made with other settings."""
+def claim(folder: Path, config: DictConfig, results: Sequence[str], subfolders: Sequence[str]) -> None:
+    """Record a job's settings in its folder, unless that would replace `results` made with other settings.
+
+    The `subfolders` that it will fill must not be the user's.
+    """
     ours = resolved(config)
     saved = folder / CONFIG
     old = _read(folder)
     require(
         old or not saved.exists(), f"{saved} is not a job's settings, and would be lost. Choose another output_dir."
     )
-    results = [name for name in results if old or name not in EXPORTS or name in config.export]
+    for own in (folder / name for name in subfolders):
+        is_ours = not own.exists() or (own / MARKER).exists() or (own.is_dir() and not any(own.glob("[!.]*")))
+        require(is_ours, f"{own} is not a job's, and could be lost. Choose another output_dir.")
     if taken := [name for name in (MODEL, "split_0", *results) if (folder / name).exists()]:
         new = flattened(ours)
         known = {*old, "model"} if old else new  # an earlier release had fewer settings
@@ -57,7 +61,7 @@ def claim(folder: Path, config: DictConfig, results: Sequence[str]) -> None:
                 "Choose another output_dir, or remove that one."
             )
     if not any(folder.iterdir()):  # a folder that holds the user's files stays theirs
-        write_atomically(folder / MARKER, b"")
+        mark(folder)
     write_atomically(saved, _HEADER + OmegaConf.to_yaml(ours).encode())
 
 

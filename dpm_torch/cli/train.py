@@ -19,7 +19,7 @@ from dpm_torch.cli.launching import launched
 from dpm_torch.cli.program import chosen_exports, open_cache, output_folder, run_program, use_cache, wants_compiling
 from dpm_torch.cli.runs import MODEL, RESULTS, claim, flattened, resolved
 from dpm_torch.cli.tasks import TASKS
-from dpm_torch.data.images import fingerprint
+from dpm_torch.data.images import fingerprint, mark
 from dpm_torch.data.samples import Dataset
 from dpm_torch.data.writers import write_json
 from dpm_torch.errors import InputError, require
@@ -51,7 +51,7 @@ def _train(config: DictConfig, team: Team, device: torch.device) -> None:
         task.dataset, task.dataset.train + task.scored_photos, config.dataset.skip_bad, team
     )
     compiled = wants_compiling(config.compile, len(dataset.train), task.photos_to_repay_compiling)
-    folder = _claimed(config, team)
+    folder = _claimed(config, team, [*exports, RESUME])
     _hold_to_data(folder, dataset, team)
     where = str(device) if team.size == 1 else f"{team.size} processes"
     print(f"Training on {len(dataset.train):,} photos of {len(dataset.classes)} classes, on {where}, into {folder}")
@@ -76,12 +76,12 @@ def _train(config: DictConfig, team: Team, device: torch.device) -> None:
         (folder / RESUME).replace(Path(bin_, RESUME))
 
 
-def _claimed(config: DictConfig, team: Team) -> Path:
+def _claimed(config: DictConfig, team: Team, subfolders: list[str]) -> Path:
     """The job's folder, which the first process chooses."""
     folder = None
     if team.leads:
         folder = output_folder(config, config.task.name, config.dataset.name)
-        claim(folder, config, [CHECKPOINT, f"{RESUME}/stage_0", *RESULTS])
+        claim(folder, config, [CHECKPOINT, f"{RESUME}/stage_0", *RESULTS], subfolders)
     return Path(str(team.gather(folder)[0]))
 
 
@@ -95,15 +95,17 @@ def _hold_to_data(folder: Path, dataset: Dataset, team: Team) -> None:
         require(
             not started or path.read_bytes() == key, f"{folder} holds an unfinished training on other data. {advice}"
         )
+        mark(path.parent)
         write_atomically(path, key)
-    require(team.gather(None) and path.exists(), f"every node must see the folder {folder}")
+    team.gather(None)
+    require(path.exists(), f"every node must see the folder {folder}")
 
 
 def _train_splits(config: DictConfig, team: Team, device: torch.device) -> None:
     """A run for each seed, in subfolders; then each figure's mean, and as `<name>_std` its standard deviation."""
     count = config.dataset.splits
     require(isinstance(count, int) and count > 1, f"dataset.splits must be a whole number from 1 up, not {count}")
-    folder, runs = _claimed(config, team), []
+    folder, runs = _claimed(config, team, []), []
     for seed in range(config.dataset.seed, config.dataset.seed + count):
         own = copy.deepcopy(config)
         own.dataset.seed, own.dataset.splits, own.output_dir = seed, 1, str(folder / f"split_{seed}")

@@ -216,7 +216,7 @@ def _yolo_names(root: Path) -> dict[int, str]:
     def lists() -> Iterator[Any]:
         for path in find_files(root, {".yaml", ".yml"}):
             try:
-                content = yaml.safe_load(path.read_bytes())
+                content = yaml.load(path.read_bytes(), yaml.BaseLoader)  # all text, so that a class can be "no"
             except yaml.YAMLError as error:
                 raise InputError(f"cannot read {path}: {error}") from error
             if isinstance(content, dict) and isinstance(content.get("names"), list | dict):

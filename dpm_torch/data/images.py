@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from dpm_torch.errors import InputError
+from dpm_torch.files import write_atomically
 
 SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -88,6 +89,12 @@ def photo_fault(path: Path) -> str | None:
 def fingerprint(path: Path) -> int:
     """A signed 64-bit hash of a file's content."""
     return int.from_bytes(hashlib.sha256(path.read_bytes()).digest()[:8], signed=True)
+
+
+def mark(folder: Path) -> Path:
+    """Make a folder, and say that a job wrote it."""
+    write_atomically(folder / MARKER, b"")
+    return folder
 
 
 def is_stray(path: Path) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dpm_torch.data.exports import EXPORTS
+from dpm_torch.data.images import mark
 from dpm_torch.data.writers import Detections, write_coco, write_json
 from dpm_torch.files import write_atomically
 from dpm_torch.models.dpm import DPM
@@ -30,7 +31,7 @@ class Output:
         write_coco(self.folder / "annotations.json", classes, photos)
         print(f"Saved {self.folder / 'annotations.json'}, for {len(photos):,} photos", flush=True)
         for name in self.exports:
-            EXPORTS[name](self.folder / name, classes, photos)
+            EXPORTS[name](mark(self.folder / name), classes, photos)
             print(f"Saved {self.folder / name}/")
 
     def add_metrics(self, metrics: dict[str, float]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dpm_torch.data.exports import below
-from dpm_torch.data.images import read_image
+from dpm_torch.data.images import mark, read_image
 from dpm_torch.data.writers import Detections, run_lengths, write_predictions
 from dpm_torch.errors import InputError
 from dpm_torch.files import write_atomically
@@ -106,10 +106,10 @@ def write_predicted(
         print(f"Saved {output.folder / 'predictions.csv'}, for {len(photos):,} photos")
     else:
         output.write_annotations(model.classes, photos)
-    paths = [
-        below(output.folder / "drawn", photo.file_name + ".jpg" * (photo.path.suffix != ".jpg"))
-        for photo in photos[:drawn]
-    ]
+    names = [photo.file_name + ".jpg" * (photo.path.suffix != ".jpg") for photo in photos[:drawn]]
+    paths = [below(output.folder / "drawn", name) for name in names]
+    if paths:
+        mark(output.folder / "drawn")
     for path, photo in zip(paths, photos, strict=False):
         picture = draw_detections(photo, range(min(len(photo.found["scores"]), _DRAWN)), _DRAWN_SIDE, model.classes)
         picture.save(content := io.BytesIO(), "JPEG", quality=90)
