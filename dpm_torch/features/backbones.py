@@ -31,11 +31,12 @@ class _Network(NamedTuple):
     options: dict[str, Any]
     stride: int
     width: int
+    power: float  # that evens out its class maps. A ResNet's peak on an object's most telling piece.
 
 
 NETWORKS = {
-    "resnet": _Network("resnet18.a1_in1k", {"output_stride": 16}, 16, 512),
-    "dinov2": _Network("vit_small_patch14_reg4_dinov2.lvd142m", {"dynamic_img_size": True}, 14, 384),
+    "resnet": _Network("resnet18.a1_in1k", {}, 16, 768, 0.4),
+    "dinov2": _Network("vit_small_patch14_reg4_dinov2.lvd142m", {"dynamic_img_size": True}, 14, 384, 1.0),
 }
 
 
@@ -43,7 +44,7 @@ class Tokens(NamedTuple):
     """What a network makes of a photo."""
 
     maps: Tensor  # (h, w, D), which tile it
-    summary: Tensor  # (2 D,): the network's own pooled output and the tokens' mean, as linear probes take them
+    summary: Tensor  # (n,): the network's own pooled output and the tokens' mean, as linear probes take them
 
 
 def affinities(tokens: Tensor) -> Tensor:
@@ -65,7 +66,7 @@ def _network(name: str, device: torch.device) -> nn.Module:
         import timm  # optional, and slow to import
     except ImportError as error:
         raise InputError(f"features={name} needs timm: pip install 'dpm-torch[pretrained]'") from error
-    weights, options, _, _ = NETWORKS[name]
+    weights, options, *_ = NETWORKS[name]
     try:
         network: Any = timm.create_model(weights, pretrained=True, num_classes=0, **options)
     except Exception as error:  # the hub's client has errors of many kinds
@@ -117,8 +118,14 @@ class Backbone(Extractor):
         network: Any = _network(self.name, device)
         pixels = resize(to_pixels(image.to(device)), (shape[0] * stride, shape[1] * stride)) / 255
         mean, deviation = (pixels.new_tensor(network.pretrained_cfg[own])[:, None, None] for own in ("mean", "std"))
-        output = network.forward_features(((pixels - mean) / deviation)[None].to(fastest_dtype(device)))
-        maps = output[0].permute(1, 2, 0) if output.ndim == 4 else output[0, -math.prod(shape) :].unflatten(0, shape)
+        pixels = ((pixels - mean) / deviation)[None].to(fastest_dtype(device))
+        if self.name == "resnet":  # its last two stages, whose roots are less dominated by a few strong responses
+            output, stages = network.forward_intermediates(pixels, indices=[3, 4])
+            stages = [F.normalize(F.interpolate(own.float(), shape, mode="bilinear").sqrt()) for own in stages]
+            maps = torch.cat(stages, 1)[0].permute(1, 2, 0)
+        else:
+            output = network.forward_features(pixels)
+            maps = output[0, -math.prod(shape) :].unflatten(0, shape)
         summary = torch.cat([network.forward_head(output, pre_logits=True)[0], maps.float().mean((0, 1))])
         return {"maps": maps.half().contiguous().cpu(), "summary": summary.half().cpu()}
 

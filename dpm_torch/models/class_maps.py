@@ -20,23 +20,25 @@ _CLOSE_MARGIN, _CLOSE_TOKENS, _CLOSE_LEVEL = 0.4, 320, 0.55
 
 
 class ClassMaps(nn.Module):
-    """(K, D) `filters`, and the (K,) scores that they give the `background`."""
+    """(K, D) `filters`, and the (K,) scores that they give the `background`. The maps are raised to a `power`."""
 
     filters: Tensor
     background: Tensor
+    power: Tensor
 
-    def __init__(self, filters: Tensor, background: Tensor) -> None:
+    def __init__(self, filters: Tensor, background: Tensor, power: Tensor | float = 1.0) -> None:
         super().__init__()
         if filters.ndim != 2 or background.shape != filters.shape[:1]:
             raise ValueError("class maps need a filter and a background score for each class")
         self.register_buffer("filters", filters)
         self.register_buffer("background", background)
+        self.register_buffer("power", torch.as_tensor(power, device=filters.device))
 
     def forward(self, tokens: Tensor, labels: list[int]) -> Tensor:
         """(h, w, D) tokens -> (L, h, w) maps from 0 to 1. Tokens that look alike share their scores."""
         scores = tokens.flatten(0, 1) @ self.filters[labels].T - self.background[labels]
         scores = scores.lerp(affinities(tokens) @ scores, _SMOOTHING).clamp(min=0) + 1e-9
-        return (scores / scores.amax(0)).T.unflatten(1, tokens.shape[:2])
+        return (scores / scores.amax(0)).pow(self.power).T.unflatten(1, tokens.shape[:2])
 
     def fitted_box(self, backbone: Backbone, image: Tensor, label: int, near: Tensor) -> Tensor:
         """The (4,) box, on the CPU, of a class's blob `near` a box in a (3, H, W) image."""

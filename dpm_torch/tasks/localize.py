@@ -140,9 +140,9 @@ def _class_maps(samples: Sequence[Sample], classes: list[str], trainer: Detector
     kinds = sorted({split_pose(label)[0] for label in classes})
     shows = torch.tensor([[kind in {split_pose(own)[0] for own in s.labels} for kind in kinds] for s in samples])
     lacks = torch.tensor([[sample.lacks(kind) for kind in kinds] for sample in samples])
-    maps = learn_class_maps(lambda photo: backbone.tokens(trainer.read(photo)).maps, shows, lacks, trainer.run.team)
+    maps = learn_class_maps(backbone, trainer.read, shows, lacks, trainer.run.team)
     rows = [kinds.index(split_pose(label)[0]) for label in classes]
-    return ClassMaps(maps.filters[rows], maps.background[rows])
+    return ClassMaps(maps.filters[rows], maps.background[rows], maps.power)
 
 
 def _blobs(

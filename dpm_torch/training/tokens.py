@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dpm_torch.data.samples import Box
-from dpm_torch.features.backbones import Backbone, affinities, whitened
+from dpm_torch.features.backbones import NETWORKS, Backbone, affinities, whitened
 from dpm_torch.models.class_maps import LEVEL, ClassMaps
 from dpm_torch.training.team import Team
 
@@ -72,7 +72,7 @@ def fit_projection(
     backbone.projection.copy_(directions)
 
 
-def learn_class_map(positives: Iterable[Tensor], negatives: Tensor) -> ClassMaps:
+def learn_class_map(positives: Iterable[Tensor], negatives: Tensor, power: float = 1.0) -> ClassMaps:
     """One class's map, from the (h, w, D) tokens of photos that show it and (n, D) tokens of some that do not.
 
     Against the negatives alone, a boat is mostly water. So a photo's object starts as what is unlike its own border,
@@ -87,7 +87,7 @@ def learn_class_map(positives: Iterable[Tensor], negatives: Tensor) -> ClassMaps
         figure, ground = torch.stack(means).mean(0)
         ground = negatives.mean(0).lerp(ground, _SURROUND)
         filters = whitened((figure - ground)[None], negatives)
-        return ClassMaps(filters, filters @ ground)
+        return ClassMaps(filters, filters @ ground, power)
 
     def by_border(tokens: Tensor) -> tuple[Tensor, Tensor]:
         border, alike = torch.ones_like(tokens[..., 0]), affinities(tokens)
@@ -105,15 +105,24 @@ def learn_class_map(positives: Iterable[Tensor], negatives: Tensor) -> ClassMaps
     return maps
 
 
-def learn_class_maps(tokens: Callable[[int], Tensor], shows: Tensor, lacks: Tensor, team: Team) -> ClassMaps:
-    """The maps of K classes, given the (I, K) photos that show each and that lack it, and their (h, w, D) tokens."""
+def learn_class_maps(
+    backbone: Backbone, read: Callable[[int], Tensor], shows: Tensor, lacks: Tensor, team: Team
+) -> ClassMaps:
+    """The maps of K classes, given the (I, K) photos that show each and that lack it."""
+
+    def tokens(photo: int) -> Tensor:
+        return backbone.tokens(read(photo)).maps
+
+    power = NETWORKS[backbone.name].power
     wanted = {*evenly(range(len(lacks)), _PHOTOS), *(p for own in lacks.T for p in own.nonzero()[:5, 0].tolist())}
     photos = sorted(wanted)
     samples = team.map(lambda photo: sampled(tokens(photo)), photos, "background")
 
     def learned(label: int) -> ClassMaps:
         negatives = torch.cat([own for photo, own in zip(photos, samples, strict=True) if lacks[photo, label]])
-        return learn_class_map(map(tokens, evenly(shows[:, label].nonzero()[:, 0].tolist(), _MAP_PHOTOS)), negatives)
+        return learn_class_map(
+            map(tokens, evenly(shows[:, label].nonzero()[:, 0].tolist(), _MAP_PHOTOS)), negatives, power
+        )
 
     maps = team.map(learned, range(shows.shape[1]), "class maps", "classes")
-    return ClassMaps(torch.cat([own.filters for own in maps]), torch.cat([own.background for own in maps]))
+    return ClassMaps(torch.cat([own.filters for own in maps]), torch.cat([own.background for own in maps]), power)
