@@ -10,6 +10,7 @@ task:
     detection: 5
     relabelling: 4
     mining: 3
+  stretches: [0.6, 1.0, 1.67]  # tokens bear stretching well, and few boxes give only one component
   resolution: 500
   negative_overlap: 0.5  # a piece of an object looks like the object
   mine_positives: true

@@ -64,7 +64,7 @@ def mask_given_boxes(
     results = BoxMasks([], {})
     tiles: dict[str, list[Tensor]] = {name: [] for name in classes}
     own_labels = torch.tensor([model.classes.index(name) for name in classes])
-    for sample in progress(samples, "masks"):
+    for sample in progress(samples, "masks") if samples else ():
         rows, boxes, labels = given_boxes(sample, classes)
         if not rows:
             continue
