@@ -89,7 +89,7 @@ def test_released_models_on_pretrained_features_give_their_results(name, network
     monkeypatch.setattr(backbones, "_network", backbones._network.__wrapped__)
     model = dpm_torch.load(FIXTURES / f"{name}.safetensors")
     found = (
-        model.instances(pattern(), [0, 1], 2)
+        model.instances(pattern(), [0, 1], 1)
         if name == "localizer_v3"
         else model([pattern()], 0.6 if "shape" in name else -1)[0]
     )

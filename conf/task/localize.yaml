@@ -11,7 +11,7 @@ discovery:
 min_image_overlap: 0.4  # from whole images: the share of the photo that the first roots cover
 refinements: 0  # trainings on the last stage's boxes
 edge_energy: 0.98  # each stage's boxes are cropped to this share of their edges
-instances: 1  # the most boxes of a label in a photo; all but the first must score above the class's threshold
+instances: 1  # the most boxes of a label in a photo: the best one, then detections and blobs elsewhere
 test: null  # whether to score the detectors on the test photos (Table 5); null: in evaluate, but not on pascal07_all
 
 components: 1

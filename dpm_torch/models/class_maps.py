@@ -13,6 +13,7 @@ from dpm_torch.ops.cropping import grown
 LEVEL = 0.62  # of its peak: where a map's object ends
 
 _SMOOTHING = 0.7
+_MINOR = 0.1  # of the weightiest blob's mass
 _ZOOM = 3  # samples along a token's side
 _REACH = 0.1  # of its side: how far a box may grow when it is fitted
 _SMALL = 0.15  # of the photo: a token is too coarse for a smaller box, so the network looks again at its surround
@@ -53,7 +54,12 @@ class ClassMaps(nn.Module):
 
 
 def blob_box(heat: Tensor, size: Size, near: Tensor | None = None, level: float = LEVEL) -> Tensor:
-    """The (4,) box of the weightiest blob of an (h, w) map that tiles a photo of `size`; or of that `near` a box."""
+    """The (4,) box of the weightiest of `blob_boxes`."""
+    return blob_boxes(heat, size, near, level)[0]
+
+
+def blob_boxes(heat: Tensor, size: Size, near: Tensor | None = None, level: float = LEVEL) -> Tensor:
+    """The (n, 4) main blobs, weightiest first, of an (h, w) map that tiles a photo of `size`; or those `near` a box."""
     heat = F.interpolate(heat[None, None], scale_factor=_ZOOM, mode="bilinear")[0, 0].cpu()
     scale = torch.tensor([size[1] / heat.shape[1], size[0] / heat.shape[0]] * 2)
     x1, y1, x2, y2 = 0, 0, heat.shape[1], heat.shape[0]
@@ -64,5 +70,7 @@ def blob_box(heat: Tensor, size: Size, near: Tensor | None = None, level: float 
     heat = heat[y1:y2, x1:x2]
     blobs = torch.from_numpy(scipy.ndimage.label((heat >= level * heat.max()).numpy())[0]).long()
     masses = blobs.flatten().bincount((heat.flatten() / heat.max()) ** 4)[1:]
-    ys, xs = (blobs == masses.argmax() + 1).nonzero().unbind(1)
-    return torch.stack([x1 + xs.min(), y1 + ys.min(), x1 + xs.max() + 1, y1 + ys.max() + 1]) * scale
+    spans = scipy.ndimage.find_objects(blobs.numpy())
+    boxes = torch.tensor([(x1 + xs.start, y1 + ys.start, x1 + xs.stop, y1 + ys.stop) for ys, xs in spans]) * scale
+    masses, order = masses.sort(descending=True, stable=True)
+    return boxes[order[masses >= _MINOR * masses[0]]]

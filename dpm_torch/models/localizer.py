@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from dpm_torch.features.backbones import Backbone
 from dpm_torch.features.layouts import Size
 from dpm_torch.features.pyramid import ImageLevels
-from dpm_torch.models.class_maps import ClassMaps, blob_box
+from dpm_torch.models.class_maps import ClassMaps, blob_box, blob_boxes
 from dpm_torch.models.dpm import DPM, Found
+from dpm_torch.models.windows import place_in_boxes
 from dpm_torch.ops.boxes import area, intersection, iou
 from dpm_torch.ops.cropping import recrop
 
@@ -100,22 +101,36 @@ class Localizer(nn.Module):
     def instances(self, image: Tensor, labels: Sequence[int], most: int, located: Located | None = None) -> Found:
         """Up to `most` cropped `boxes` of each class in `labels`, with their `scores` and `labels`, on the CPU.
 
-        A class's first is `locate`'s. The others are its detections elsewhere, above its threshold.
+        A class's first is `locate`'s. The others are its detections elsewhere, and its map's other blobs.
         """
         located = located or self.locate(image, labels)
         boxes, scores, kinds = located.cropped[-1], located.scores[-1], torch.tensor(list(labels))
         if most > 1:
-            [found] = self([image])
-            rows = torch.isin(found["labels"].cpu(), kinds).nonzero()[:, 0]
-            further = self._cropped(image, found["boxes"][rows], found["labels"][rows].tolist())
-            boxes, kinds = torch.cat([boxes, further.cpu()]), torch.cat([kinds, found["labels"][rows].cpu()])
-            scores = torch.cat([scores, found["scores"][rows].cpu()])
+            others, own_scores, own_kinds = self._others(image, list(labels))
+            order = own_scores.argsort(descending=True, stable=True)
+            further = self._cropped(image, others[order], own_kinds[order].tolist())
+            boxes, kinds = torch.cat([boxes, further.cpu()]), torch.cat([kinds, own_kinds[order].cpu()])
+            scores = torch.cat([scores, own_scores[order].cpu()])
         kept: list[int] = []
         for row in range(len(boxes)):
             rivals = boxes[[own for own in kept if kinds[own] == kinds[row]]]
             shared = intersection(rivals, boxes[row]) / area(rivals).minimum(area(boxes[row]))
             kept += [row] * (len(rivals) < most and not (shared > _SAME_OBJECT).any())
         return {"boxes": boxes[kept], "scores": scores[kept], "labels": kinds[kept]}
+
+    def _others(self, image: Tensor, labels: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """The boxes, scores and labels of the classes' detections, and of their blobs if there are maps."""
+        [found] = self([image])
+        wanted = torch.isin(found["labels"], found["labels"].new_tensor(labels))
+        columns = [[found[name][wanted]] for name in ("boxes", "scores", "labels")]
+        if self.maps is not None:
+            heats = self.maps(cast(Backbone, self.dpm.extractor).tokens(image).maps, labels)
+            for label, heat in zip(labels, heats, strict=True):
+                boxes = blob_boxes(heat, (image.shape[1], image.shape[2]))
+                placed = place_in_boxes(self.dpm, image, boxes, torch.full((len(boxes),), label))
+                for column, own in zip(columns, (placed.boxes, placed.scores, placed.labels), strict=True):
+                    column.append(own)
+        return torch.cat(columns[0]), torch.cat(columns[1]), torch.cat(columns[2])
 
     def _cropped(self, image: Tensor, boxes: Tensor, labels: list[int]) -> Tensor:
         cropped = boxes.clone()
