@@ -26,7 +26,7 @@ svm:
   smoothing: 0.5  # how far neighbouring cells of a filter are expected to agree, from 0 to 1
   cache_size: 1000  # negative vectors kept for each class
   windows_per_image: 1  # the most that a component takes from one negative photo in one round
-  solves_per_round: 6  # the most for one class; between them it keeps only the hardest new negatives
+  solves_per_round: 6  # a round's steps; after each, the classes whose caches are full are solved
   tolerance: 0.02  # the solver's duality gap, as a share of the objective
 
 baselines: [hog, gist_grey, gist, sp]  # the answer fuses the DPM with gist and sp; [] leaves the DPM alone
