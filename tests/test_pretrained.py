@@ -8,6 +8,7 @@ import pytest
 import torch
 from commands import read_metrics, run, small_set, tiny
 from conftest import unavailable
+from PIL import Image
 from test_saving import pattern
 from voc import copy_voc
 
@@ -70,6 +71,17 @@ def test_the_saved_model_labels_new_pictures(home, features, task):
         [found] = model([dpm_torch.read_image(sample.path)], None if task == "scene" else -1.0)
         assert model.classes[found["labels"][0]] == sample.label
         assert task == "scene" or mask_iou(found["masks"][:1], sample.masks()).max() > 0.5
+
+
+def test_odd_photos_get_boxes_and_then_masks(tmp_path, networks):
+    small_set(tmp_path, 6)
+    for name, size in {"blank": (90, 60), "dot": (1, 1), "panorama": (1500, 40)}.items():
+        Image.new("RGB", size, "grey").save(tmp_path / f"photos/road/{name}.png")
+    features = "features=resnet", "features.tokens=100"
+    run(train, tmp_path, *tiny("localize"), *features, "task.instances=2", "output_dir=boxes")
+    run(train, tmp_path, *tiny("shape"), *features, "dataset.annotations=boxes/annotations.json", "output_dir=masks")
+    coco = json.loads((tmp_path / "masks/annotations.json").read_text())
+    assert len(coco["images"]) == 9 and all(own["area"] >= 1 for own in coco["annotations"])
 
 
 def test_real_boats_are_localized_without_their_boxes_and_evaluate_agrees(samples, tmp_path, networks):
