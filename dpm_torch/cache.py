@@ -18,6 +18,7 @@ Entry = dict[str, Tensor]
 
 _LEVELS = {"pyramids": 0, "tokens": 0, "segments": 3}  # of zlib, whose checksum also reveals a damaged entry
 _ENTRY_NAME = re.compile(r"\.?[0-9a-f]{32}(\.\w+)?")  # or a killed run's draft; nothing else is ever deleted
+_DRAFT_SECONDS = 3600
 _RECOUNT = 0.1  # of the limit is written between two looks at what other runs have added
 
 
@@ -65,7 +66,8 @@ class Cache:
                     entries += [(path.stat(), path)] if _ENTRY_NAME.fullmatch(path.name) else []
             wanted, free = max(size, _RECOUNT * self.limit), self.limit - sum(own.st_size for own, _ in entries)
             for stat, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
-                if free < wanted and stat.st_mtime < self.started:
+                # A recent draft is one that another run is still writing.
+                if free < wanted and stat.st_mtime < self.started - _DRAFT_SECONDS * path.name.startswith("."):
                     path.unlink(missing_ok=True)
                     free += stat.st_size
             self.room, self.is_full = min(free, wanted), free < wanted

@@ -85,7 +85,7 @@ def test_all_faults_are_listed_before_any_work_and_skipped_only_on_request(tmp_p
     (tmp_path / "photos/road/02.png").unlink()
     arguments = [*tiny("detect"), "task.parts=0", "output_dir=out"]
     with pytest.raises(
-        SystemExit, match=r"(?s)3 file.*skip_bad.*00.png.*inverted.*02.png.*no photo.*01.png.*truncated"
+        SystemExit, match=r"(?s)3 file.*skip_bad.*00.png.*inverted.*01.png.*truncated.*02.png.*no photo"
     ):
         run(train, tmp_path, *arguments)
     assert not (tmp_path / "out").exists()

@@ -78,7 +78,7 @@ def on(device, blocks):
 
 def test_classes_solved_together_match_slsqp(device):
     classes = [mixture(), [block(80)], mixture()]
-    for blocks, solution in zip(classes, solve([on(device, blocks) for blocks in classes]), strict=True):
+    for blocks, solution in zip(classes, solve([on(device, blocks) for blocks in classes], 5e-4), strict=True):
         expected = slsqp(blocks)
         assert any(w[10] == pytest.approx(0.01) for w in expected), "the problem should have an active bound"
         assert objective(blocks, solution.weights) == pytest.approx(objective(blocks, expected), rel=1e-3)

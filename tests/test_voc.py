@@ -73,10 +73,14 @@ def test_a_poses_ap_ignores_other_poses_unless_strict(tmp_path, monkeypatch):
 
     class FindsAllThree:
         classes, trained_on = ("bus-left",), torch.zeros(0)
+        thresholds = torch.zeros(1)
 
         def only(self, classes):
-            found = {"boxes": torch.tensor(boxes), "scores": -torch.arange(3.0) - 9, "labels": torch.zeros(3)}
-            return lambda *arguments, **options: [found]
+            return self
+
+        def __call__(self, *arguments, **options):
+            found = {"boxes": torch.tensor(boxes), "scores": -torch.arange(3.0) - 9, "labels": torch.zeros(3).long()}
+            return [found]
 
     results = evaluate_detections(FindsAllThree(), read_pascal07_subset(tmp_path, "pascal07_6x2"), ["bus-left"])
     assert results.metrics() == {"ap": 1, "ap_strict": 0.5, "ap/bus-left": 1}
