@@ -22,8 +22,7 @@ from dpm_torch.data.lists import read_lines
 from dpm_torch.data.samples import Box, Dataset, Instance, Sample, read_each
 from dpm_torch.data.voc import read_annotation
 from dpm_torch.errors import InputError, require, require_folder
-
-Size = tuple[int, int]  # (height, width)
+from dpm_torch.ops.resampling import Size
 
 _SPLITS = re.compile(r"(?:^|/|instances_)(train|test|val|valid|validation)\d*(?=$|/|\.json)")
 _FLIPS = {5: [], 6: [2], 7: [1, 2], 8: [1]}  # after transposing, for each EXIF orientation
@@ -157,7 +156,7 @@ def _composed(name: str) -> str:
 
 
 def _sample(root: Path, photo: Path, instances: Sequence[Instance], stated: Size | None) -> Sample:
-    (height, width), turn = upright_size(photo), _turn(photo, stated)
+    (height, width), turn = _size_and_turn(photo, stated)
     if instances and stated is not None and min(stated) > 0 and stated != (height, width) and turn == 1:
         actual = f"{photo} has {width} x {height} when upright"
         raise InputError(f"its boxes are for {stated[1]} x {stated[0]} pixels, but {actual}")
@@ -177,10 +176,10 @@ def _sample(root: Path, photo: Path, instances: Sequence[Instance], stated: Size
     )
 
 
-def _turn(photo: Path, stated: Size | None) -> int:
-    """The EXIF orientation that an annotation needs: 1, unless it states the size of the photo on its side."""
+def _size_and_turn(photo: Path, stated: Size | None) -> tuple[Size, int]:
+    """The upright size, and the EXIF orientation that an annotation needs: 1, unless it states the size on its side."""
     size, orientation = size_and_orientation(photo)
-    return orientation if stated != size and stated == size[::-1] else 1
+    return size, orientation if stated != size and stated == size[::-1] else 1
 
 
 def _coco_sample(photos: _Photos, path: Path, names: dict[Any, str], entries: dict[str, Any], name: str) -> Sample:
@@ -196,8 +195,8 @@ def _coco_sample(photos: _Photos, path: Path, names: dict[Any, str], entries: di
 
 
 def _coco_masks(photo: Path, outlines: Sequence[Any], stated: Size) -> Tensor:
-    turn = _turn(photo, stated)
-    height, width = upright_size(photo) if turn == 1 else stated
+    size, turn = _size_and_turn(photo, stated)
+    height, width = size if turn == 1 else stated
     masks = np.zeros((len(outlines), height, width), np.int8)
     for mask, own in zip(masks, outlines, strict=True):
         try:

@@ -81,7 +81,7 @@ class Backbone(Extractor):
     """The network `name` on a photo resized to about `tokens` tokens, projected to `channels`.
 
     The last channel marks cells beyond the image, as HOG's does. A token is taken to look the same in a mirror.
-    `training.projection` fits `mean` and `projection`. With a `cache`, tokens are kept on disk.
+    `training.tokens` fits `mean` and `projection`. With a `cache`, tokens are kept on disk.
     """
 
     mean: Tensor  # (D,)

@@ -12,7 +12,7 @@ from dpm_torch.features.pyramid import ImageLevels
 from dpm_torch.models.class_maps import ClassMaps, blob_box, blob_boxes
 from dpm_torch.models.dpm import DPM, Found
 from dpm_torch.models.windows import place_in_boxes
-from dpm_torch.ops.boxes import area, intersection, iou
+from dpm_torch.ops.boxes import area, intersection
 from dpm_torch.ops.cropping import recrop
 
 _BLOB_BONUS = 0.7  # for a window's IoU with the weightiest blob
@@ -87,9 +87,7 @@ class Localizer(nn.Module):
             for bank in stage.banks(labels):
                 scored = stage.search(pyramid, bank)
                 if blobs is not None:
-                    windows, views = scored.scores.isfinite().nonzero().unbind(1)
-                    overlaps = iou(scored.clipped_roots(windows, views), blobs[bank.labels[views]])
-                    scored.scores[windows, views] += _BLOB_BONUS * overlaps
+                    scored.favour(blobs[bank.labels], _BLOB_BONUS)
                 best = scored.best()
                 best = best[area(best.predicted_boxes()) > 0]
                 boxes[index, best.labels], scores[index, best.labels] = best.predicted_boxes(), stage.rescore(best)

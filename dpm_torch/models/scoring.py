@@ -12,7 +12,7 @@ from dpm_torch.models.bank import FilterBank
 from dpm_torch.models.lattice import Lattice
 from dpm_torch.models.placements import Placements, cell_boxes
 from dpm_torch.models.rules import PlacementRule
-from dpm_torch.ops.boxes import clip_boxes
+from dpm_torch.ops.boxes import clip_boxes, iou
 from dpm_torch.ops.deformation import best_displacements
 from dpm_torch.ops.tuning import Tuning
 
@@ -82,6 +82,13 @@ class RootScores:
         pyramid, levels = self.pyramid, self.levels[windows]
         roots = cell_boxes(self.cells[windows], self.bank.root_sizes[views], pyramid.strides[levels])
         return clip_boxes(roots, pyramid.image_sizes[pyramid.images[levels]])
+
+    def favour(self, boxes: Tensor, bonus: float) -> None:
+        """Add `bonus` times each allowed root's IoU with a box. `boxes` broadcast to (B, V, 4): by image and view."""
+        windows, views = self.scores.isfinite().nonzero().unbind(1)
+        boxes = boxes.expand(len(self.pyramid.image_sizes), len(self.bank.labels), 4)
+        own = boxes[self.pyramid.images[self.levels[windows]], views]
+        self.scores[windows, views] += bonus * iou(self.clipped_roots(windows, views), own)
 
     def place(self, windows: Tensor, views: Tensor) -> Placements:
         """Find the parts of the chosen placements."""

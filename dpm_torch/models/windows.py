@@ -14,7 +14,6 @@ from dpm_torch.features.pyramid import fill_levels
 from dpm_torch.models.candidates import Boxed, Candidates
 from dpm_torch.models.dpm import DPM
 from dpm_torch.models.rules import PlacementRule
-from dpm_torch.ops.boxes import iou
 from dpm_torch.ops.cropping import grown
 from dpm_torch.rows import Rows
 
@@ -97,9 +96,7 @@ def place_in_boxes(dpm: DPM, image: Tensor, boxes: Tensor, labels: Tensor) -> Wi
         sides = pyramid.image_sizes.flip(1).repeat(1, 2) / (1 + 2 * _MARGIN)
         inner = sides * sides.new_tensor([_MARGIN, _MARGIN, 1 + _MARGIN, 1 + _MARGIN])
         scored = dpm.search(pyramid, bank, PlacementRule(min_box_overlap=0.2), inner)
-        windows, views = scored.scores.isfinite().nonzero().unbind(1)
-        overlaps = iou(scored.clipped_roots(windows, views), inner[pyramid.images[scored.levels[windows]]])
-        scored.scores[windows, views] += _OVERLAP_BONUS * overlaps
+        scored.favour(inner[:, None], _OVERLAP_BONUS)
         best = scored.best()
         placed = Windows.of(dpm, [Boxed(replace(best, scores=dpm.rescore(best)), own, best.images)])
         scales, corners = (own[:, 2:] - own[:, :2]).repeat(1, 2) / sides, own[:, :2].repeat(1, 2)
