@@ -25,7 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import dpm_torch
 from dpm_torch import DPM
 from dpm_torch.cli.program import choose_device
-from dpm_torch.data.images import find_images
+from dpm_torch.data.listing import find_images
 from dpm_torch.models.saving import detector_of
 from dpm_torch.ops.boxes import iou
 from dpm_torch.ops.tuning import fastest_dtype

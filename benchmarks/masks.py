@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import dpm_torch
+from dpm_torch.data.readers.pascal07 import read_pascal07
+from dpm_torch.data.readers.shape_sets import read_pennfudan
 from dpm_torch.data.samples import Sample
-from dpm_torch.data.shape_sets import read_pennfudan
-from dpm_torch.data.voc import read_pascal07
 from dpm_torch.grouping.segments import segment
 from dpm_torch.metrics.masks import mask_iou
 from dpm_torch.tasks.shape import difficult, given_boxes

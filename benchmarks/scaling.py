@@ -19,7 +19,7 @@ from PIL import Image
 
 import dpm_torch
 import dpm_torch.cli  # which sets the allocator as the commands do
-from dpm_torch.data.writers import Detections, write_coco
+from dpm_torch.data.writers import Detections, coco_file
 from dpm_torch.features.gist import gist
 from dpm_torch.features.layouts import FittedLayout
 from dpm_torch.features.pyramid import extract_levels
@@ -27,6 +27,7 @@ from dpm_torch.features.spatial_pyramid import dense_sift, spatial_pyramid
 from dpm_torch.grouping.segments import segment
 from dpm_torch.metrics.detection import Ranking
 from dpm_torch.models.saving import detector_of
+from dpm_torch.storage.run_folder import RunFolder
 from dpm_torch.tasks.output import Output
 from dpm_torch.training.baselines import fit_kernel_svm
 from dpm_torch.training.solver import Block, solve
@@ -88,9 +89,9 @@ def count_cases(photo: Path, folder: Path, compiled: bool) -> Iterator[Case]:
         yield "ap", f"{len(scores):,} boxes", partial(lambda rank: rank().average_precision(), ranking)
         found = {"boxes": torch.tensor([[9.0, 9, 99, 99]] * 5), "scores": scores[:5], "labels": torch.arange(5) % 2}
         photos = [Detections(photo, "photo.jpg", (image.shape[1], image.shape[2]), found)] * count
-        output = Output(folder, [], findings=Findings("", dpm.classes, photos))
-        yield "coco", f"{count:,} photos", partial(write_coco, folder / "coco.json", dpm.classes, photos)
-        yield "report", f"{count:,} photos", partial(output.write_report, "", dpm.only(["car", "horse"]))
+        output = Output(RunFolder(folder), [], findings=Findings("", dpm.classes, photos))
+        yield "coco", f"{count:,} photos", partial(coco_file, dpm.classes, photos)
+        yield "report", f"{count:,} photos", partial(output.finish, "", dpm.only(["car", "horse"]))
 
 
 def measure(step: Callable[[], object]) -> tuple[float, float]:

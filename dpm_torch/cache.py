@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import time
+import warnings
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
+from dpm_torch.errors import Notice
 from dpm_torch.files import write_atomically
 
 Entry = dict[str, Tensor]
@@ -49,14 +51,21 @@ class Cache:
         path, now = self.folder / kind / key[:2] / key, time.time()
         try:
             entry = safetensors.torch.load(zlib.decompress(path.read_bytes()))
-        except (FileNotFoundError, zlib.error, safetensors.SafetensorError):
+        except (OSError, zlib.error, safetensors.SafetensorError):
             entry = compute()
-            content = zlib.compress(safetensors.torch.save(entry), _LEVELS[kind])
-            if self._reserve(len(content)):
-                write_atomically(path, content)
+            self._store(path, zlib.compress(safetensors.torch.save(entry), _LEVELS[kind]))
         with contextlib.suppress(OSError):  # it is not there, or is another user's
             os.utime(path, (now, now))
         return entry
+
+    def _store(self, path: Path, content: bytes) -> None:
+        """Keep an entry if there is room. After a failed write nothing more is kept."""
+        try:
+            if self._reserve(len(content)):
+                write_atomically(path, content, durable=False)
+        except OSError as error:
+            self.room, self.is_full = 0.0, True
+            warnings.warn(f"the cache takes no more, so this job may be slower: {error}", Notice, stacklevel=2)
 
     def _reserve(self, size: int) -> bool:
         if size > self.room and not self.is_full:

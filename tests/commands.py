@@ -6,23 +6,31 @@ import json
 import sys
 
 import pytest
-import torch
 
-from dpm_torch.data.demo import read_demo
 from dpm_torch.data.images import upright_size
-from dpm_torch.data.writers import Detections, write_coco
+from dpm_torch.data.readers.demo import read_demo
 from dpm_torch.files import write_atomically
 
 CLASSES = ["road", "village"]
 
 
-def run(command, folder, *arguments):
+def run(command, folder, *arguments, loses_side_products=False):
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as printed:
         patch.chdir(folder)
         patch.setenv("DPM_CACHE", str(folder / "cache"))
         patch.setattr(sys, "argv", [f"{command.__name__.split('.')[-1]}.py", *map(str, arguments)])
         command.main()
+    assert ("could not write" in printed.getvalue()) == loses_side_products, printed.getvalue()
     return printed.getvalue()
+
+
+def read_boxes(folder):
+    return json.loads((folder / "annotations.json").read_text())
+
+
+def contents(folder):
+    """Every file below a folder, by name."""
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def read_metrics(folder):
@@ -31,17 +39,28 @@ def read_metrics(folder):
 
 def small_set(folder, count=11):
     """Demo pictures of two classes in class folders, with a COCO file of their boxes. The count is odd on purpose."""
-    demo, photos = read_demo(folder / "cache"), []
+    demo = read_demo(folder / "cache")
     pairs = zip(*([s for s in demo.train if s.label == name] for name in CLASSES), strict=True)
+    boxes = {}
     for sample in [sample for pair in pairs for sample in pair][:count]:
         name = sample.file_name.removeprefix("train/")
         write_atomically(folder / "photos" / name, sample.path.read_bytes())
-        boxes = torch.tensor([instance.box for instance in sample.instances])
-        labels = torch.full((len(boxes),), CLASSES.index(sample.label))
-        found = {"boxes": boxes, "scores": torch.ones(len(boxes)), "labels": labels}
-        photos.append(Detections(sample.path, name, upright_size(sample.path), found))
-    write_coco(folder / "boxes.json", CLASSES, photos)
+        boxes[name] = [(instance.name, instance.box) for instance in sample.instances]
+    write_true_boxes(folder / "boxes.json", folder / "photos", boxes)
     return folder
+
+
+def write_true_boxes(path, root, boxes):
+    """A COCO file from each photo's (class, box) pairs."""
+    classes = sorted({name for objects in boxes.values() for name, _ in objects})
+    coco = {"images": [], "annotations": [], "categories": [{"id": k, "name": n} for k, n in enumerate(classes, 1)]}
+    for number, (file_name, objects) in enumerate(boxes.items(), 1):
+        height, width = upright_size(root / file_name)
+        coco["images"].append({"id": number, "file_name": file_name, "height": height, "width": width})
+        for name, (x1, y1, x2, y2) in objects:
+            ids = {"id": len(coco["annotations"]) + 1, "image_id": number, "category_id": classes.index(name) + 1}
+            coco["annotations"].append(ids | {"bbox": [round(v, 2) for v in (x1, y1, x2 - x1, y2 - y1)]})
+    path.write_text(json.dumps(coco))
 
 
 def tiny(task):

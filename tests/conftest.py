@@ -34,6 +34,12 @@ def samples():
     return _shared("data/samples")
 
 
+@pytest.fixture(scope="session")
+def cases():
+    """Data sets as other tools lay them out."""
+    return _shared("cases")
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

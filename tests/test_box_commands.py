@@ -7,23 +7,19 @@ import shutil
 import pytest
 import skimage.data
 import torch
-from commands import read_metrics, run, small_set, tiny
+from commands import read_boxes, read_metrics, run, small_set, tiny
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from voc import copy_voc
 
 import dpm_torch
 from dpm_torch.cli import evaluate, predict, train
-from dpm_torch.data.demo import read_demo
+from dpm_torch.data.readers.demo import read_demo
 
 SHORT = ["task.rounds.grouped=[]", "task.rounds.roots=[12]", "task.rounds.parts=[12,24]", "compile=false"]
 TINY = [*SHORT, "task.parts=2", "task.resolution=200", "task.levels_per_octave.detection=3", "task.discovery.rounds=2"]
 LONGER = "task.rounds.parts=[8,8,12,24,40]"
 PAIR = "dataset.classes=[road,village]"
-
-
-def read_boxes(folder):
-    return json.loads((folder / "annotations.json").read_text())
 
 
 def events(folder):
@@ -103,21 +99,36 @@ def test_localize_never_sees_boxes(samples, tmp_path, recipe):
     assert read_metrics(true)["corloc"] > read_metrics(dummy)["corloc"] == 0
 
 
-def test_folders_of_odd_photos_get_a_box_each(home, tmp_path):
+def test_blank_photos_and_those_without_a_window_get_no_box(home, tmp_path):
     demo = next((home / "cache").glob("demo-*"))
     for name, source in {"car-left": "road", "background": "forest"}.items():
         shutil.copytree(demo / "test" / source, tmp_path / "data" / name)
     for name, size in {"blank": (90, 60), "dot": (1, 1), "panorama": (1500, 40), "large": (2400, 1800)}.items():
         for folder in "car-left", "background":
             Image.new("RGB", size, "grey").save(tmp_path / f"data/{folder}/{name}.png")
+    Image.effect_noise((320, 240), 3).save(tmp_path / "data/car-left/lens cap.jpg")
+    Image.linear_gradient("L").save(tmp_path / "data/car-left/sky.jpg")
+    Image.effect_noise((2, 2), 90).save(tmp_path / "data/car-left/speck.png")
     data = "task=localize", "dataset=folder", "dataset.root=data", "dataset.classes=[car]"
-    assert "no true boxes" in run(train, tmp_path, *data, *TINY, "output_dir=out")
+    printed = run(train, tmp_path, *data, *TINY, "task.instances=2", "export=[yolo]", "output_dir=out")
+    assert "no true boxes" in printed and "No box in 7 photo(s)" in printed
+    assert (tmp_path / "out/yolo/car-left/blank.txt").read_text() == ""
     coco = read_boxes(tmp_path / "out")
     assert read_metrics(tmp_path / "out") == {} and coco["categories"] == [{"id": 1, "name": "car-left"}]
-    assert len(coco["annotations"]) == 16
-    for image, box in zip(coco["images"], coco["annotations"], strict=True):
-        x, y, width, height = box["bbox"]
+    assert len(coco["images"]) == 19 and {box["image_id"] for box in coco["annotations"]} == set(range(1, 13))
+    for box in coco["annotations"]:
+        image, (x, y, width, height) = coco["images"][box["image_id"] - 1], box["bbox"]
         assert 0 <= x < x + width <= image["width"] + 0.01 and 0 <= y < y + height <= image["height"] + 0.01
+
+    run(
+        predict,
+        tmp_path,
+        "model=out/model.safetensors",
+        "images=data/background/blank.png",
+        "threshold=-9",
+        "output_dir=new",
+    )
+    assert read_boxes(tmp_path / "new")["annotations"] == []
 
     shutil.rmtree(tmp_path / "data/background")
     with pytest.raises(SystemExit, match=r"car needs negatives.*Add a folder"):

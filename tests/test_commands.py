@@ -47,7 +47,7 @@ def demo(home):
 def test_the_demo_learns_and_leaves_its_files(trained):
     files = {"config.yaml", "metrics.json", "model.safetensors", "predictions.csv", "tensorboard"}
     files |= {"checkpoint.safetensors", "report.html", ".dpm_torch"}
-    assert {path.name for path in trained.iterdir()} == files
+    assert {path.name for path in trained.iterdir()} - {".dpm_torch.lock"} == files
     metrics, rows = read_metrics(trained), read_rows(trained)
     assert min(metrics["accuracy"], metrics["accuracy/dpm"], metrics["accuracy/sp"], metrics["accuracy/road"]) > 0.85
     assert min(metrics["accuracy/gist"], metrics["accuracy/hog"]) > 0.5

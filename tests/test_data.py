@@ -7,13 +7,13 @@ import pytest
 import torch
 from PIL import Image
 
-from dpm_torch import InputError, read_image
-from dpm_torch.data.demo import draw_scene
-from dpm_torch.data.folders import read_folders
-from dpm_torch.data.images import find_images, photo_fault
-from dpm_torch.data.mit67 import read_mit67
+from dpm_torch import InputError, read_dataset, read_image
+from dpm_torch.data.images import photo_fault
+from dpm_torch.data.listing import find_images
+from dpm_torch.data.readers.demo import draw_scene
+from dpm_torch.data.readers.mit67 import read_mit67
 from dpm_torch.data.splits import hold_out
-from dpm_torch.data.writers import write_predictions
+from dpm_torch.data.writers import predictions_file
 
 
 def make_photos(root, *names):
@@ -58,20 +58,20 @@ def test_class_folders_ignore_stray_files(tmp_path):
     make_photos(tmp_path, "café/it's 1.JPG", "café/._it's 1.JPG", "b/deep/x.png", "__MACOSX/b/x.png", ".cache/y.png")
     (tmp_path / "b" / "Thumbs.db").write_text("")
     (tmp_path / "empty").mkdir()
-    assert names(read_folders(tmp_path).train) == [("b", "b/deep/x.png"), ("café", "café/it's 1.JPG")]
+    assert names(read_dataset("folder", tmp_path).train) == [("b", "b/deep/x.png"), ("café", "café/it's 1.JPG")]
 
 
 @pytest.mark.parametrize(("train", "test"), [("train", "test"), ("train", "val"), ("Train", "valid")])
 def test_split_folders(tmp_path, train, test):
     make_photos(tmp_path, f"{train}/a/1.png", f"{train}/b/1.png", f"{test}/b/2.png")
-    dataset = read_folders(tmp_path)
+    dataset = read_dataset("folder", tmp_path)
     assert dataset.classes == ["a", "b"]
     assert names(dataset.test) == [("b", f"{test}/b/2.png")]
 
 
 def test_train_can_be_a_class(tmp_path):
     make_photos(tmp_path, "train/1.png", "bus/1.png")
-    assert read_folders(tmp_path).classes == ["bus", "train"]
+    assert read_dataset("folder", tmp_path).classes == ["bus", "train"]
 
 
 @pytest.mark.parametrize(
@@ -81,19 +81,30 @@ def test_train_can_be_a_class(tmp_path):
 def test_wrong_layouts_are_named(tmp_path, files, message):
     make_photos(tmp_path, *files)
     with pytest.raises(InputError, match=message):
-        read_folders(tmp_path)
+        read_dataset("folder", tmp_path)
 
 
 def test_holding_out_is_seeded_by_class_and_keeps_copies_together(tmp_path):
     make_photos(tmp_path, *(f"a/{i}.png" for i in range(20)), "pair/1.png", "pair/2.png", "single/1.png")
     for i in range(20):
         shutil.copy(tmp_path / f"a/{i}.png", tmp_path / f"a/{i} copy.png")
-    dataset = read_folders(tmp_path)
+    dataset = read_dataset("folder", tmp_path)
     split = hold_out(dataset, 0.2, seed=0)
     assert [sample.label for sample in split.test] == ["a"] * 8 + ["pair"]
     assert not {s.path.read_bytes() for s in split.test} & {s.path.read_bytes() for s in split.train}
     assert split == hold_out(dataset, 0.2, seed=0)
     assert split.test != hold_out(dataset, 0.2, seed=1).test
+
+
+def test_roboflows_variants_of_a_photo_are_held_out_together(tmp_path):
+    make_photos(tmp_path, *(f"a/{photo}_jpg.rf.{photo:016x}{k:016x}.jpg" for photo in range(20) for k in range(3)))
+    shutil.copy(next(tmp_path.glob("a/7_*")), tmp_path / "a/renamed.jpg")
+    for seed in range(8):
+        split = read_dataset("folder", tmp_path, hold_out=0.3, seed=seed)
+        train, test = (
+            {s.path.name.replace("renamed.", "7_").split("_")[0] for s in part} for part in (split.train, split.test)
+        )
+        assert len(test) == 6 and not train & test
 
 
 def test_mit67_lists(samples):
@@ -110,7 +121,6 @@ def test_mit67_lists_as_windows_saves_them(tmp_path):
     assert names(read_mit67(tmp_path).train) == [("bar", "Images/bar/l'été 1.JPG"), ("gym", "Images/gym/2.jpg")]
 
 
-def test_names_stay_text_in_the_csv(tmp_path):
-    write_predictions(tmp_path / "p.csv", [('a,"b".jpg', "=1+1", 0.5)])
-    rows = list(csv.reader((tmp_path / "p.csv").read_text().splitlines()))
+def test_names_stay_text_in_the_csv():
+    rows = list(csv.reader(predictions_file([('a,"b".jpg', "=1+1", 0.5)]).decode().splitlines()))
     assert rows == [["file_name", "label", "confidence"], ['a,"b".jpg', "'=1+1", "0.500000"]]

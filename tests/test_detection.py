@@ -15,9 +15,9 @@ from dpm_torch.metrics.detection import HIT, IGNORED, MISS, Ranking, is_localize
 from dpm_torch.models.initialisation import aspect_groups, left_right_clusters, root_size
 from dpm_torch.models.placements import cell_boxes
 from dpm_torch.models.rules import PlacementRule
-from dpm_torch.ops.boxes import clip_boxes, iou, nms, predict_boxes, prediction_inputs
+from dpm_torch.ops.boxes import area, clip_boxes, intersection, iou, nms, predict_boxes, prediction_inputs
 from dpm_torch.training.calibration import fit_box_prediction
-from dpm_torch.training.mining import Positive, Problem, avoid_objects, place_positives
+from dpm_torch.training.mining import Objects, Positive, Problem, avoid_objects, place_positives
 from dpm_torch.training.targets import cut_out, warped_features
 from dpm_torch.training.team import Team
 from dpm_torch.training.whitening import Background, Whitener
@@ -103,14 +103,17 @@ def test_only_keeps_each_classs_detections():
         torch.testing.assert_close(part["boxes"][part["labels"] == new], whole["boxes"][whole["labels"] == old])
 
 
-def test_mining_avoids_a_classs_own_objects_only(device):
+@pytest.mark.parametrize("crowd", [False, True])
+def test_mining_avoids_a_classs_own_objects_only(device, crowd):
     components = [random_component(label=label, mirrored=True, padding=(2, 2)) for label in (0, 1)]
     model = DPM(["a", "b"], components, HOG(), SlidingLayout(2)).to(device)
     scored = model.search(model.pack([model.levels(random_image()) for _ in range(2)]), model.banks()[0])
     before, box = scored.scores.clone(), torch.tensor([[0.0, 10, 40, 40]], device=device)
-    avoid_objects(scored, 1, torch.tensor([1], device=device), box)
+    avoid_objects(scored, 1, Objects(torch.tensor([1]), box, torch.tensor([crowd])))
     windows = cell_boxes(scored.cells, scored.bank.root_sizes[0], scored.pyramid.strides[scored.levels])
-    near = (iou(clip_boxes(windows, torch.tensor([72, 90])), box) >= 0.3) & (scored.pyramid.images[scored.levels] == 1)
+    windows = clip_boxes(windows, torch.tensor([72, 90]))
+    overlaps = intersection(windows, box) / area(windows) if crowd else iou(windows, box)
+    near = (overlaps >= 0.3) & (scored.pyramid.images[scored.levels] == 1)
     assert near.any()
     assert torch.equal(scored.scores, before.masked_fill(near[:, None] & (scored.bank.labels == 1), -torch.inf))
 

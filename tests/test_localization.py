@@ -13,7 +13,7 @@ from dpm_torch.features.objectness import barrier_distance, objectness
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.ops import hog, recrop
 from dpm_torch.ops.boxes import iou
-from dpm_torch.tasks.localize import _by_label
+from dpm_torch.tasks.localize_views import by_label, views_of
 from dpm_torch.training.discovery import Discovery, DiscoverySettings
 
 
@@ -83,7 +83,7 @@ def test_a_pose_is_one_view_of_the_shared_model():
     for component in components:
         component.box_coefficients.normal_(0, 0.01)
     shared = DPM(["a-left", "b"], components, HOG(), SlidingLayout(2), thresholds=[-0.7, -0.6])
-    split = _by_label(shared, {"a-left": ("a-left", False), "a-right": ("a-left", True), "b": ("b", None)})
+    split = by_label(shared, views_of({"a-left": "a-right", "a-right": "a-left", "b": "b"}))
     assert split.thresholds.tolist() == pytest.approx([-0.7, -0.7, -0.6])
     sides = set()
     for image in (random_image() for _ in range(8)):

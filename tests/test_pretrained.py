@@ -14,7 +14,7 @@ from voc import copy_voc
 
 import dpm_torch
 from dpm_torch.cli import evaluate, train
-from dpm_torch.data.demo import read_demo
+from dpm_torch.data.readers.demo import read_demo
 from dpm_torch.features import backbones
 from dpm_torch.features.backbones import Backbone
 from dpm_torch.features.layouts import Grid

@@ -14,11 +14,11 @@ import torch
 from commands import run, small_set, tiny
 from models import random_dpm
 from PIL import Image
+from readers import read_coco, read_voc
 
 import dpm_torch
 from dpm_torch.cli import predict, train
-from dpm_torch.data.box_sets import read_coco, read_voc
-from dpm_torch.data.images import find_images
+from dpm_torch.data.listing import find_images
 
 TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 5: "TRANSPOSE", 6: "ROTATE_90", 7: "TRANSVERSE", 8: "ROTATE_270"}
 CORNERS = "<xmin>11</xmin><ymin>6</ymin><xmax>50</xmax><ymax>25</ymax>"

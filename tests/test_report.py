@@ -10,6 +10,8 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from dpm_torch.data.writers import Detections, run_lengths
+from dpm_torch.ops.masks import CroppedMasks
+from dpm_torch.storage.run_folder import RunFolder
 from dpm_torch.tasks.output import Output
 from dpm_torch.viz.detections import draw_detections
 from dpm_torch.viz.report import Findings
@@ -30,7 +32,7 @@ def test_a_report_of_5000_photos_is_small_whole_and_inert(tmp_path):
     Image.new("RGB", (80, 40), "teal").save(tmp_path / "a.jpg")
     dpm, photos = random_dpm(), [photo(tmp_path / "a.jpg", number) for number in range(5000)]
     dpm.classes = NAMES
-    Output(tmp_path, [], {"ap": 0.5}, NAMES, Findings("Boxes", NAMES, photos)).write_report(NAMES[0], dpm)
+    Output(RunFolder(tmp_path), [], {"ap": 0.5}, NAMES, Findings("Boxes", NAMES, photos)).finish(NAMES[0], dpm)
     assert (tmp_path / "report.html").stat().st_size < 1e6
 
     with sync_playwright() as playwright:
@@ -49,8 +51,7 @@ def test_a_report_of_5000_photos_is_small_whole_and_inert(tmp_path):
 
 def test_masks_and_boxes_are_drawn_where_they_lie_in_a_large_photo(tmp_path):
     Image.new("RGB", (1600, 800)).save(tmp_path / "a.png")
-    mask = torch.zeros(1, 800, 1600, dtype=torch.bool)
-    mask[:, 400:600, 800:1200] = True
+    mask = CroppedMasks((800, 1600), [(400, 800)], [torch.ones(200, 400, dtype=torch.bool)])
     found = {"boxes": torch.tensor([[400.0, 200, 1200, 600]]), "parts": torch.full((1, 2, 4), torch.nan)}
     picture = draw_detections(Detections(tmp_path / "a.png", "a", (800, 1600), found, run_lengths(mask)), [0], 200)
     assert picture.size == (200, 100) and picture.getbbox() == (50, 25, 150, 75)

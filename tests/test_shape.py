@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 import dpm_torch
 from dpm_torch.data.masks import read_outlines
-from dpm_torch.data.shape_sets import read_ethz, read_inria_horses, read_pennfudan
+from dpm_torch.data.readers.shape_sets import read_ethz, read_inria_horses, read_pennfudan
 from dpm_torch.metrics.detection import Ranking
 from dpm_torch.models.masked import MaskedFilters, cell_covers, cell_filters
 from dpm_torch.models.windows import Windows, place_in_boxes

@@ -10,8 +10,9 @@ from pycocotools.coco import COCO
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dpm_torch
-from dpm_torch.cli import datasets, evaluate, predict, train
-from dpm_torch.data.demo import read_demo
+from dpm_torch.cli import evaluate, predict, train
+from dpm_torch.data import readers
+from dpm_torch.data.readers.demo import read_demo
 
 SHORT = ["task.rounds.grouped=[]", "task.rounds.roots=[8]", "task.rounds.parts=[8,16]", "task.components=1"]
 SHAPE = ["task=shape", "dataset.classes=[village]", "compile=false"]
@@ -28,7 +29,7 @@ def small_demo(folder, seed):
 def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(datasets, "read_demo", small_demo)
+        patch.setattr(readers, "read_demo", small_demo)
         run(train, folder, *SHAPE, *SHORT, "output_dir=runs/shape")
         yield folder
 
@@ -83,7 +84,7 @@ def test_training_never_sees_a_mask(home, monkeypatch):
         wrong = ([replace(s, masks=lambda s=s: 1 - s.masks()) for s in part] for part in (demo.train, demo.test))
         return replace(demo, train=next(wrong), test=next(wrong))
 
-    monkeypatch.setattr(datasets, "read_demo", with_wrong_masks)
+    monkeypatch.setattr(readers, "read_demo", with_wrong_masks)
     run(train, home, *SHAPE, *SHORT, "output_dir=blind")
     for name in "model.safetensors", "annotations.json":
         assert (home / "blind" / name).read_bytes() == (home / "runs/shape" / name).read_bytes()
@@ -139,13 +140,13 @@ def test_wrong_settings_are_named(home, tmp_path, argument, message):
 
 
 def test_real_swans(samples, tmp_path, monkeypatch):
-    read = datasets._SEEDED_READERS["ethz"]
+    read = readers.READERS["ethz"]
 
-    def few(root, seed):
-        ethz = read(root, seed)
+    def few(settings):
+        ethz = read(settings)
         return replace(ethz, train=ethz.train[-20:], test=ethz.test[-6:])
 
-    monkeypatch.setitem(datasets._SEEDED_READERS, "ethz", few)
+    monkeypatch.setitem(readers.READERS, "ethz", few)
     data = ["dataset=ethz", f"dataset.root={samples / 'ethz_shape'}", "dataset.classes=[swans]", "task.resolution=400"]
     run(train, tmp_path, "task=shape", *data, *SHORT, "compile=false", "output_dir=out")
     metrics = read_metrics(tmp_path / "out")

@@ -4,8 +4,8 @@ import pytest
 import torch
 from voc import write_voc
 
+from dpm_torch.data.readers.pascal07 import read_pascal07, read_pascal07_subset
 from dpm_torch.data.samples import Instance
-from dpm_torch.data.voc import read_pascal07, read_pascal07_subset
 from dpm_torch.tasks.detection_evaluation import evaluate_detections
 
 

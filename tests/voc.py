@@ -2,7 +2,7 @@
 
 import shutil
 
-from dpm_torch.data.voc import read_pascal07
+from dpm_torch.data.readers.pascal07 import read_pascal07
 
 
 def write_voc(root, annotations, split="trainval"):

@@ -1,8 +1,10 @@
 # Your own photos. The other data sets take the same keys.
 name: folder
 root: null  # one folder a class, or train/ and test/ (or val/) that hold them
-annotations: null  # the COCO file, or the folder of VOC or YOLO files, if that lies elsewhere or there are several
-min_score: null  # COCO and VOC boxes that have a lower score are neither positives nor negatives
+annotations: null  # the COCO file, data.yaml, or folder of VOC or YOLO files, if that lies elsewhere or there are several
+split_folders: null  # whether folders called train, val or test are splits; null: where the whole layout says so
+boxes_on: null  # upright or stored: the picture that a turned photo's boxes were drawn on; null: as the set's sizes show
+min_score: null  # model-labelled boxes that have a lower score are neither positives nor negatives
 skip_bad: false  # true leaves out the photos and annotations that cannot be read; false lists them and stops
 download: false  # true fetches a public set into its folder, if that is empty
 classes: null  # [a,b] picks some

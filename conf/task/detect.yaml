@@ -2,7 +2,7 @@
 name: detect
 
 components: 3  # for each class, started from groups of boxes of like aspect
-mirrored: true  # each component has a mirrored twin, and learns which way each object faces
+mirrored: null  # true: each component has a mirrored twin; null: only in classes that are their own mirror image
 parts: 8
 part_size: 6  # cells along each side, at twice the root's resolution
 cell_size: 8  # pixels of a root's cell on the finest level; a root is about 60 pixels across
@@ -13,7 +13,7 @@ levels_per_octave:
   relabelling: 5
   mining: 4
 stretches: [1.0]  # each scale is searched with windows this many times as wide; several make the aspect latent
-resolution: null  # larger photos are searched as if their long side had this many pixels; null: at full size
+resolution: null  # larger photos are searched as if their long side had this many pixels; null: as the boxes need
 min_overlap: 0.7  # the IoU that a positive's root keeps with its box
 predict_boxes: true  # move a detection's sides by where its parts lie
 threshold: null  # the score above which the model reports detections; null: from each class's positives

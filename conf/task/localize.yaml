@@ -15,7 +15,7 @@ instances: 1  # the most boxes of a label in a photo: the best one, then detecti
 test: null  # whether to score the detectors on the test photos (Table 5); null: in evaluate, but not on pascal07_all
 
 components: 1
-mirrored: true  # <class>-left and <class>-right share a model; other labels learn which way each object faces
+mirrored: null  # null: as the photos show; true: <class>-left and <class>-right share a model, and other labels face both ways
 parts: 8
 part_size: 6
 cell_size: 8

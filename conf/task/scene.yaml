@@ -11,7 +11,7 @@ min_overlap: 0.4  # the share of the photo that the root must cover
 fixed_root: false  # true: the root is the largest square, in the middle
 resolution: 256  # larger photos are shrunk to this many pixels on their short side
 
-mirror_photos: true  # also train on each photo's mirror image
+mirror_photos: null  # true: also train on each photo's mirror image; null: as the class that the photos show it to be
 scale_bands: 3  # each positive photo gives one example in each of this many bands of scales
 
 rounds:  # of relabelling and mining, in each stage

@@ -1,31 +1,32 @@
 """`evaluate.py` and `dpm-evaluate`."""
 
+import contextlib
 import shlex
 import sys
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
-from torch.utils.tensorboard import SummaryWriter
 
-from dpm_torch.cli.datasets import checked, fetch_dataset
+from dpm_torch.cli.datasets import fetch_dataset
 from dpm_torch.cli.program import (
     RUNS,
     as_paths,
     choose_device,
-    chosen_exports,
     open_cache,
     output_folder,
     run_program,
+    set_resolution,
     tune,
     use_cache,
 )
-from dpm_torch.cli.runs import RESULTS, claim, newest_model
+from dpm_torch.cli.runs import claimed, newest_model
 from dpm_torch.cli.tasks import TASKS
 from dpm_torch.errors import InputError, require
 from dpm_torch.models.saving import bundled_models, load
 from dpm_torch.tasks.output import Output
 from dpm_torch.training.team import Team
+from dpm_torch.viz.board import Board
 
 
 def evaluate(config: DictConfig) -> None:
@@ -37,20 +38,22 @@ def evaluate(config: DictConfig) -> None:
     require(isinstance(model, kind.models), f"{names} is not a model for task={config.task.name}")
     print(f"Evaluating {names}{origin}")
     model.to(choose_device(config.device))
+    set_resolution(model, config.resolution)
     use_cache(model, open_cache(config))
     fetch_dataset(config, Team())
     task = kind(config)
-    exports = chosen_exports(config, task.writes_boxes, task.writes_masks)
-    task.dataset = checked(task.dataset, task.scored_photos, config.dataset.skip_bad, Team())
+    exports, result_files = task.check(config, False, Team())
+    require(task.scored_photos, f"{task.dataset.name} has no test photos with true labels")
     tune(model, config, len(task.scored_photos), task.scores_to_repay_compiling)
 
     sources = [str(path.resolve() if path.exists() else path) for path in paths]
     config.model = sources if len(sources) > 1 else sources[0]
-    folder = output_folder(config, "evaluate", task.dataset.name)
-    claim(folder, config, RESULTS, exports)
-    with SummaryWriter(str(folder / "tensorboard")) as writer:
-        require(task.scored_photos, f"{task.dataset.name} has no test photos")
-        task.report(model, Output(folder, exports), writer)
+    path = output_folder(config, "evaluate", task.dataset.name)
+    with (
+        claimed(path, config, result_files, exports) as folder,
+        contextlib.closing(Board(path / "tensorboard")) as board,
+    ):
+        task.report(model, Output(folder, exports), board)
 
 
 def _choose_model(config: DictConfig) -> tuple[list[Path], str]:

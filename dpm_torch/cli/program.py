@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -18,13 +19,15 @@ from omegaconf.errors import OmegaConfBaseException
 from torch import nn
 
 from dpm_torch.cache import Cache
+from dpm_torch.cli.console import friendly_console
 from dpm_torch.cli.mistakes import explain
 from dpm_torch.data.exports import EXPORTS
-from dpm_torch.errors import InputError, require, require_within
+from dpm_torch.errors import InputError, is_out_of_memory, require, require_within
 from dpm_torch.features.backbones import Backbone
 from dpm_torch.grouping.segments import cached_segment
 from dpm_torch.models.dpm import DPM
 from dpm_torch.models.saving import Model
+from dpm_torch.models.scene import SceneClassifier
 from dpm_torch.models.shape import ShapeModel
 
 T = TypeVar("T")
@@ -35,6 +38,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 RUNS = Path("runs")
 
 _PATH_KEYS = "images", "model", "output_dir", "cache_dir", "dataset.root", "dataset.annotations", "task.detector"
+_LIST_ITEM = re.compile(r"""\s*('(?:[^'\\]|\\.)*'(?=\s*(?:,|$))|"(?:[^"\\]|\\.)*"(?=\s*(?:,|$))|[^,\s][^,]*)""")
 
 
 def run_program(name: str, job: Callable[[DictConfig], None]) -> None:
@@ -47,12 +51,19 @@ def run_program(name: str, job: Callable[[DictConfig], None]) -> None:
             sys.exit(f"error: {error}")
         except OmegaConfBaseException as error:
             sys.exit(f"error: {error.full_key}: {str(error).splitlines()[0]}")
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            sys.exit("error: out of memory. What was saved is kept, and a training resumes from its last round.")
 
-    if not {"-m", "--multirun"} & set(sys.argv):  # in a sweep, commas separate values
+    is_sweep = bool({"-m", "--multirun"} & set(sys.argv))  # then commas separate values
+    sys.argv[1:] = (_with_quoted_names(argument, is_sweep) for argument in sys.argv[1:])
+    if not is_sweep:
         sys.argv[1:] = map(_with_quoted_path, sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # which lets its own errors through
     try:
-        hydra.main(str(CONF), name, version_base="1.3")(guarded)()
+        with friendly_console():
+            hydra.main(str(CONF), name, version_base="1.3")(guarded)()
     except HydraException as error:
         sys.exit(f"error: {explain(error, CONF, name)}")
 
@@ -62,7 +73,29 @@ def _with_quoted_path(argument: str) -> str:
     key, _, value = argument.partition("=")
     if key not in _PATH_KEYS or value in ("", "null") or value[0] + value[-1] in ("''", '""', "[]"):
         return argument
-    return f"{key}={QuotedString(value, Quote.double).with_quotes()}"
+    return f"{key}={_quoted(value)}"
+
+
+def _with_quoted_names(argument: str, is_sweep: bool) -> str:
+    """The same for the items of a list of classes or models, which may be in any script, and are always text."""
+    key, _, value = argument.partition("=")
+    is_list = value[:1] + value[-1:] == "[]"
+    if not ((key == "dataset.classes" and value != "null") or (key == "model" and is_list)) or "${" in value:
+        return argument
+    if not is_list:
+        return argument if is_sweep else f"{key}={_quoted_list(value)}"
+    lists = value[1:-1].split("],[") if is_sweep else [value[1:-1]]
+    return f"{key}={','.join(map(_quoted_list, lists))}"
+
+
+def _quoted_list(items: str) -> str:
+    names = (item.strip() for item in _LIST_ITEM.findall(items))
+    quoted = (name if name[1:] and name[0] + name[-1] in ("''", '""') else _quoted(name) for name in names)
+    return f"[{','.join(quoted)}]"
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.double).with_quotes()
 
 
 def as_settings(kind: type[T], node: DictConfig) -> T:
@@ -103,6 +136,17 @@ def tune(model: Model, config: DictConfig, photos: int, enough: int) -> None:
             own.exhaustive = config.exhaustive
     if wants_compiling(config.compile, photos, enough):
         model.compile()
+
+
+def set_resolution(model: Model, resolution: Any) -> None:
+    """Apply the `resolution` setting."""
+    if resolution is None:
+        return
+    require(not isinstance(model, SceneClassifier), "resolution= is for detectors. A scene model has its own.")
+    require_within("resolution", [resolution], 1, 10**6)
+    for module in model.modules():
+        if isinstance(module, DPM):
+            module.resolution = resolution
 
 
 def open_cache(config: DictConfig) -> Cache:

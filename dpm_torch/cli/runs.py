@@ -1,20 +1,22 @@
 """Run folders: claiming one, and finding a finished one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from dpm_torch.cli.program import RUNS, as_path
-from dpm_torch.data.images import MARKER, mark
-from dpm_torch.errors import InputError, require
-from dpm_torch.files import write_atomically
+from dpm_torch.data.exports import EXPORTS
+from dpm_torch.errors import InputError
+from dpm_torch.storage.run_folder import RunFolder, locked
+from dpm_torch.tasks.output import ANNOTATIONS, METRICS, PREDICTIONS, REPORT
 
 MODEL = "model.safetensors"
 CONFIG = "config.yaml"
-RESULTS = "metrics.json", "predictions.csv", "annotations.json", "report.html"
 
+_RESULTS = MODEL, "split_0", "checkpoint.safetensors", "resume/stage_0", METRICS, PREDICTIONS, ANNOTATIONS, REPORT
 _HEADER = b"# The settings of a dpm_torch job.\n"
 _NO_EFFECT_ON_RESULTS = "output_dir", "cache_dir", "cache_gb", "device", "compile", "trainer", "export", "draw"
 
@@ -35,34 +37,37 @@ def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def claim(folder: Path, config: DictConfig, results: Sequence[str], subfolders: Sequence[str]) -> None:
-    """Record a job's settings in its folder, unless that would replace `results` made with other settings.
+def export_files(exports: Sequence[str], file_names: Sequence[str]) -> list[str]:
+    """The files that some exports will write for some photos."""
+    return [f"{export}/{name}" for export in exports for name in EXPORTS[export].names(file_names)]
 
-    The `subfolders` that it will fill must not be the user's.
+
+@contextmanager
+def claimed(path: Path, config: DictConfig, files: Sequence[str], subfolders: Sequence[str]) -> Iterator[RunFolder]:
+    """Lock a job's folder, and record its settings there.
+
+    The job is refused if the folder holds results made with other settings, or if the `files` that it will write, or
+    the `subfolders` that it will fill, are anyone else's.
     """
-    ours = resolved(config)
-    saved = folder / CONFIG
-    old = _read(folder)
-    require(
-        old or not saved.exists(), f"{saved} is not a job's settings, and would be lost. Choose another output_dir."
-    )
-    for own in (folder / name for name in subfolders):
-        is_ours = not own.exists() or (own / MARKER).exists() or (own.is_dir() and not any(own.glob("[!.]*")))
-        require(is_ours, f"{own} is not a job's, and could be lost. Choose another output_dir.")
-    if taken := [name for name in (MODEL, "split_0", *results) if (folder / name).exists()]:
-        new = flattened(ours)
-        known = {*old, "model"} if old else new  # an earlier release had fewer settings
-        keys = sorted(
-            key for key in known if key.split(".")[0] not in _NO_EFFECT_ON_RESULTS and key != "dataset.download"
-        )
-        if changed := [key for key in keys if old.get(key) != new.get(key)]:
-            raise InputError(
-                f"{folder} already holds {taken[0]} from a job with other settings ({', '.join(changed[:5])}). "
-                "Choose another output_dir, or remove that one."
-            )
-    if not any(folder.iterdir()):  # a folder that holds the user's files stays theirs
-        mark(folder)
-    write_atomically(saved, _HEADER + OmegaConf.to_yaml(ours).encode())
+    with locked(path) as folder:
+        ours, earlier = resolved(config), _read(path) if folder.ledger.is_unchanged(CONFIG) else {}
+        if taken := [name for name in _RESULTS if (path / name).exists()]:
+            new = flattened(ours)
+            keys = sorted(key for key in {*earlier, "model"} if earlier and _affects_results(key))
+            if changed := [key for key in keys if earlier.get(key) != new.get(key)]:
+                raise InputError(
+                    f"{path} already holds {taken[0]} from a job with other settings ({', '.join(changed[:5])}). "
+                    "Choose another output_dir, or remove that one."
+                )
+            if not (path / CONFIG).exists() and (ours_too := set(taken).intersection(folder.ledger.files())):
+                raise InputError(f"{path} holds {min(ours_too)} without its {CONFIG}. Choose another output_dir.")
+        folder.reserve([CONFIG, *files], subfolders)
+        folder.write(CONFIG, _HEADER + OmegaConf.to_yaml(ours).encode())
+        yield folder
+
+
+def _affects_results(key: str) -> bool:
+    return key.split(".")[0] not in _NO_EFFECT_ON_RESULTS and key != "dataset.download"
 
 
 def newest_model(config: DictConfig) -> Path | None:

@@ -4,15 +4,18 @@ import hashlib
 import shutil
 import tarfile
 import tempfile
+import urllib.request
 import zipfile
 from collections.abc import Sequence
+from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple
 
-from torchvision.datasets.utils import download_url
-from torchvision.datasets.voc import DATASET_YEAR_DICT
-
 from dpm_torch.errors import InputError, require
+from dpm_torch.progress import progress
+
+_TIMEOUT_SECONDS = 30  # without a byte from the server
+_CHUNK_BYTES = 1_000_000
 
 
 class Source(NamedTuple):
@@ -22,7 +25,11 @@ class Source(NamedTuple):
     checksum: str | None = None  # as `algorithm:digest`
 
 
-_VOC = [Source(own["url"], f"md5:{own['md5']}") for own in map(DATASET_YEAR_DICT.__getitem__, ("2007", "2007-test"))]
+_PASCAL = "https://thor.robots.ox.ac.uk/pascal/VOC/voc2007"
+_VOC = [
+    Source(f"{_PASCAL}/VOCtrainval_06-Nov-2007.tar", "md5:c52e279531787c972589f7e41ab4ae64"),
+    Source(f"{_PASCAL}/VOCtest_06-Nov-2007.tar", "md5:b6e924de25625d8de591ea690078ad9f"),
+]
 _ETHZ = "https://ethz.ch/content/dam/ethz/special-interest/itet/cvl/vision-dam/datasets/Dataset-information"
 _SCENES = "http://www-cvr.ai.uiuc.edu/ponce_grp/data/scene_categories"
 
@@ -51,15 +58,24 @@ def download(name: str, root: Path) -> None:
         for url, checksum in SOURCES[name]:
             path = Path(draft, url.rpartition("/")[2])
             try:
-                download_url(url, draft, path.name)
+                _fetch(url, path)
                 _unpack(path, checksum, folder)
-            except (OSError, RuntimeError, ValueError, tarfile.TarError, zipfile.BadZipFile) as error:
+            except (OSError, HTTPException, ValueError, tarfile.TarError, zipfile.BadZipFile) as error:
                 raise InputError(f"cannot download {url}: {error}") from error
         while len(inner := [own for own in folder.iterdir() if own.name != "__MACOSX"]) == 1 and inner[0].is_dir():
             folder = inner[0]  # archives wrap their content in folders
         if root.exists():
             root.rmdir()
         folder.replace(root)
+
+
+def _fetch(url: str, path: Path) -> None:
+    request = urllib.request.Request(url, headers={"User-Agent": "dpm_torch"})
+    with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response, path.open("wb") as file:
+        size = int(response.headers.get("Content-Length", 0))
+        chunks = iter(lambda: response.read(_CHUNK_BYTES), b"")
+        file.writelines(progress(chunks, path.name, -(-size // _CHUNK_BYTES) or None, "MB"))
+        require(file.tell() >= size, f"it ended after {file.tell():,} of {size:,} bytes")
 
 
 def _unpack(path: Path, checksum: str | None, folder: Path) -> None:
@@ -69,6 +85,6 @@ def _unpack(path: Path, checksum: str | None, folder: Path) -> None:
             require(hashlib.file_digest(file, algorithm).hexdigest() == expected, f"its {algorithm} is not {expected}")
     if path.suffix == ".txt":
         path.replace(folder / path.name)
-    else:  # torchvision's own extraction would let a tar file write outside the folder
+    else:  # the filter keeps a tar file from writing outside the folder
         shutil.unpack_archive(path, folder, filter=None if path.suffix == ".zip" else "data")
         path.unlink()

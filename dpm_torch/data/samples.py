@@ -1,6 +1,7 @@
 """The types that every reader returns."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,8 +12,10 @@ from torch import Tensor
 from dpm_torch.errors import InputError
 
 T = TypeVar("T")
+R = TypeVar("R")
 Box = tuple[float, float, float, float]
 
+MODEL_LABELLED = "Model-labelled by dpm_torch"  # every annotation file that a job writes says so
 POSES = "left", "right", "frontal", "rear", "unspecified"
 
 
@@ -24,6 +27,11 @@ def split_pose(label: str) -> tuple[str, str | None]:
     """
     name, _, pose = label.rpartition("-")
     return (name, pose.lower()) if name and pose.lower() in POSES else (label, None)
+
+
+def composed(name: str) -> str:
+    """A name with its accents joined to their letters. macOS stores them apart, and other systems do not."""
+    return unicodedata.normalize("NFC", name)
 
 
 def read_box(corners: Sequence[str]) -> Box:
@@ -44,6 +52,7 @@ class Instance:
     difficult: bool = False
     truncated: bool = False
     score: float | None = None  # if a model labelled it
+    crowd: bool = False  # a region of many objects, which is `difficult` too
 
 
 @dataclass(frozen=True)
@@ -57,13 +66,15 @@ class Sample:
     instances: tuple[Instance, ...] | None = None  # None where the set has no boxes
     # For metrics alone: reads the instances' (n, H, W) true masks. One that has none is blank.
     masks: Callable[[], Tensor] | None = field(default=None, compare=False)
+    model_labelled: bool = False  # its annotation can be trained on, but is no ground truth for a figure
 
     @staticmethod
     def with_boxes(path: Path, file_name: str, instances: Sequence[Instance]) -> "Sample":
         """An example of each class of which it has an instance that is not difficult."""
         labels = {instance.name for instance in instances if not instance.difficult}
         others = {instance.name for instance in instances} - labels
-        return Sample(path, file_name, tuple(sorted(labels)), tuple(sorted(others)), tuple(instances))
+        sample = Sample(path, file_name, tuple(sorted(labels)), tuple(sorted(others)), tuple(instances))
+        return replace(sample, model_labelled=any(instance.score is not None for instance in instances))
 
     @property
     def label(self) -> str:
@@ -86,6 +97,9 @@ class Dataset:
     notes: tuple[str, ...] = ()
     held_out: bool = False  # the test photos were drawn from the training photos
     faults: tuple[str, ...] = ()  # why some photos are not here
+    passed_over: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the files that are no fault, by reason
+    remarks: tuple[str, ...] = ()  # how the files were understood, where that is not plain
+    has_stated_poses: bool = False  # its labels' poses are its annotators', and not read off their names
 
     @property
     def classes(self) -> list[str]:
@@ -93,8 +107,10 @@ class Dataset:
 
     def only(self, classes: Sequence[str]) -> "Dataset":
         """Keep some classes, or some poses of them. The other photos stay, as negatives."""
-        if unknown := sorted(set(classes) - {*self.classes, *(split_pose(label)[0] for label in self.classes)}):
+        known = {composed(name): name for label in self.classes for name in (label, split_pose(label)[0])}
+        if unknown := sorted(name for name in classes if composed(name) not in known):
             raise InputError(f"{self.name} has no class {', '.join(unknown)}. It has: {', '.join(self.classes)}")
+        classes = [known[composed(name)] for name in classes]
 
         def narrowed(sample: Sample) -> Sample:
             kept = tuple(label for label in sample.labels if {label, split_pose(label)[0]} & set(classes))
@@ -118,15 +134,14 @@ class Dataset:
         """Count the model-labelled boxes with a lower score as difficult."""
 
         def doubted(sample: Sample) -> Sample:
-            low = [i.score is not None and i.score < score for i in sample.instances or ()]
-            boxes = [
-                replace(i, difficult=i.difficult or own) for i, own in zip(sample.instances or (), low, strict=True)
+            if not sample.model_labelled:
+                return sample
+            instances = [
+                replace(instance, difficult=True) if instance.score is not None and instance.score < score else instance
+                for instance in sample.instances or ()
             ]
-            return (
-                replace(Sample.with_boxes(sample.path, sample.file_name, boxes), masks=sample.masks)
-                if any(low)
-                else sample
-            )
+            relabelled = Sample.with_boxes(sample.path, sample.file_name, instances)
+            return replace(relabelled, masks=sample.masks, model_labelled=True)
 
         return replace(self, train=list(map(doubted, self.train)), test=list(map(doubted, self.test)))
 
@@ -139,14 +154,22 @@ class Dataset:
         """Without the photos that are only negatives."""
         return replace(self, train=[s for s in self.train if s.labels], test=[s for s in self.test if s.labels])
 
+    def for_scoring(self) -> "Dataset":
+        """Without the test photos that a model labelled."""
+        test = [sample for sample in self.test if not sample.model_labelled]
+        if len(test) == len(self.test):
+            return self
+        note = f"{len(self.test) - len(test):,} more are model-labelled, and are left out"
+        return replace(self, test=test, notes=(*self.notes, note))
 
-def read_each(items: Iterable[T], read: Callable[[T], Sample], faults: list[str]) -> list[Sample]:
+
+def read_each(items: Iterable[T], read: Callable[[T], R], faults: list[str]) -> list[R]:
     """Read all that can be read, and add the rest to `faults`, so that one message can name them all."""
-    samples = []
+    results = []
     for item in items:
         try:
-            samples.append(read(item))
-        except (ValueError, LookupError, TypeError) as error:
+            results.append(read(item))
+        except (ValueError, LookupError, TypeError, OverflowError) as error:
             cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
             faults.append(cause if str(item) in cause else f"{item}: {cause}")
-    return samples
+    return results

@@ -11,7 +11,8 @@ import numpy as np
 from pycocotools import mask as coco_masks
 from torch import Tensor
 
-from dpm_torch.files import write_atomically
+from dpm_torch.data.samples import MODEL_LABELLED
+from dpm_torch.ops.masks import CroppedMasks
 
 
 class Detections(NamedTuple):
@@ -22,18 +23,29 @@ class Detections(NamedTuple):
     size: tuple[int, int]  # (height, width)
     found: dict[str, Tensor]
     masks: Sequence[dict[str, Any]] = ()  # from `run_lengths`
+    preview: bytes | None = None  # a small JPEG to draw on, where decoding the photo again would be slow
 
     def rows(self) -> Iterator[tuple[list[float], float, int]]:
         """Each one's box, score and label."""
         return zip(*(self.found[name].tolist() for name in ("boxes", "scores", "labels")), strict=True)
 
+    def crowds(self) -> list[bool]:
+        """Which are given regions of many objects."""
+        return self.found["crowds"].tolist() if "crowds" in self.found else [False] * len(self.found["scores"])
 
-def run_lengths(masks: Tensor) -> list[dict[str, Any]]:
-    """The COCO `segmentation` and `area` of each of (N, H, W) bool masks."""
-    codes = [coco_masks.encode(np.asfortranarray(mask, np.uint8)) for mask in masks.cpu().numpy()]
-    return [
-        {"segmentation": own | {"counts": own["counts"].decode()}, "area": int(coco_masks.area(own))} for own in codes
-    ]
+
+def run_lengths(masks: CroppedMasks) -> list[dict[str, Any]]:
+    """The COCO `segmentation` and `area` of each mask. Runs go down the columns, and start with one of background."""
+    (height, width), encoded = masks.size, []
+    for (top, left), crop in zip(masks.corners, masks.crops, strict=True):
+        changes = np.diff(crop.cpu().numpy(), axis=0, prepend=False, append=False)
+        rows, columns = np.divmod(np.flatnonzero(changes), crop.shape[1])
+        places, repeats = np.unique((columns + left) * height + rows + top, return_counts=True)
+        starts = places[(repeats == 1) & (places < height * width)]  # a run may go on into the next column
+        counts = np.diff(starts, prepend=0, append=height * width)
+        code = coco_masks.frPyObjects({"counts": counts.tolist(), "size": [height, width]}, height, width)
+        encoded.append({"segmentation": code | {"counts": code["counts"].decode()}, "area": int(counts[1::2].sum())})
+    return encoded
 
 
 def decoded(mask: dict[str, Any]) -> np.ndarray:
@@ -41,34 +53,35 @@ def decoded(mask: dict[str, Any]) -> np.ndarray:
     return coco_masks.decode(mask["segmentation"])
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+def as_json(content: Any) -> bytes:
+    return json.dumps(content, indent=1, allow_nan=False).encode() + b"\n"
 
 
-def write_predictions(path: Path, rows: Iterable[tuple[str, str, float]]) -> None:
+def predictions_file(rows: Iterable[tuple[str, str, float]]) -> bytes:
     """A CSV of `file_name,label,confidence`."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["file_name", "label", "confidence"])
     writer.writerows([_as_text(name), _as_text(label), f"{confidence:.6f}"] for name, label, confidence in rows)
-    write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
+    return text.getvalue().encode(errors="backslashreplace")
 
 
-def write_coco(path: Path, classes: Sequence[str], photos: Sequence[Detections]) -> None:
+def coco_file(classes: Sequence[str], photos: Sequence[Detections]) -> bytes:
     """A COCO data set whose annotations have a `score`. All ids count from 1."""
     images = []
     annotations: list[dict[str, Any]] = []
     for image_id, photo in enumerate(photos, 1):
-        _, file_name, (height, width), _, masks = photo
-        images.append({"id": image_id, "file_name": file_name, "height": height, "width": width})
+        (height, width), masks, crowds = photo.size, photo.masks, photo.crowds()
+        images.append({"id": image_id, "file_name": photo.file_name, "height": height, "width": width})
         for row, ((x1, y1, x2, y2), score, label) in enumerate(photo.rows()):
             ids = {"id": len(annotations) + 1, "image_id": image_id, "category_id": label + 1}
             box = [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)]
-            annotations.append(ids | {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0, "score": score})
+            extent = {"bbox": box, "area": round(box[2] * box[3], 2)}
+            annotations.append(ids | extent | {"iscrowd": int(crowds[row]), "score": score})
             annotations[-1] |= masks[row] if masks else {}
     categories = [{"id": label, "name": name} for label, name in enumerate(classes, 1)]
-    info = {"description": "Model-labelled by dpm_torch"}
-    write_json(path, {"info": info, "images": images, "annotations": annotations, "categories": categories})
+    info = {"description": MODEL_LABELLED}
+    return as_json({"info": info, "images": images, "annotations": annotations, "categories": categories})
 
 
 def _as_text(cell: str) -> str:

@@ -14,8 +14,8 @@ from dpm_torch.errors import InputError, require
 from dpm_torch.features.extractors import Extractor
 from dpm_torch.features.layouts import Grid
 from dpm_torch.ops.cropping import Region
-from dpm_torch.ops.histograms import to_pixels
-from dpm_torch.ops.resampling import interpolation, resize
+from dpm_torch.ops.histograms import resized_pixels
+from dpm_torch.ops.resampling import interpolation
 from dpm_torch.ops.tuning import fastest_dtype
 
 MOST_TOKENS = 4096
@@ -64,9 +64,13 @@ def whitened(differences: Tensor, tokens: Tensor) -> Tensor:
 def _network(name: str, device: torch.device) -> nn.Module:
     try:
         import timm  # optional, and slow to import
+        from huggingface_hub import try_to_load_from_cache
     except ImportError as error:
         raise InputError(f"features={name} needs timm: pip install 'dpm-torch[pretrained]'") from error
     weights, options, *_ = NETWORKS[name]
+    cached = try_to_load_from_cache(f"timm/{weights}", "model.safetensors")
+    if isinstance(cached, str):  # asking the hub for news would take most of a minute without a network
+        options = options | {"pretrained_cfg_overlay": {"file": cached}}
     try:
         network: Any = timm.create_model(weights, pretrained=True, num_classes=0, **options)
     except Exception as error:  # the hub's client has errors of many kinds
@@ -116,7 +120,7 @@ class Backbone(Extractor):
     def _run(self, image: Tensor, shape: tuple[int, int]) -> Entry:
         device, stride = self.mean.device, NETWORKS[self.name].stride
         network: Any = _network(self.name, device)
-        pixels = resize(to_pixels(image.to(device)), (shape[0] * stride, shape[1] * stride)) / 255
+        pixels = resized_pixels(image.to(device), (shape[0] * stride, shape[1] * stride)) / 255
         mean, deviation = (pixels.new_tensor(network.pretrained_cfg[own])[:, None, None] for own in ("mean", "std"))
         pixels = ((pixels - mean) / deviation)[None].to(fastest_dtype(device))
         if self.name == "resnet":  # its last two stages, whose roots are less dominated by a few strong responses

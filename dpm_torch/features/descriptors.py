@@ -10,8 +10,7 @@ from dpm_torch.features.extractors import Extractor
 from dpm_torch.features.gist import gist
 from dpm_torch.features.layouts import FittedLayout
 from dpm_torch.features.spatial_pyramid import dense_sift, spatial_pyramid
-from dpm_torch.ops.histograms import hog_of_pixels, to_pixels
-from dpm_torch.ops.resampling import resize
+from dpm_torch.ops.histograms import hog_of_pixels, resized_pixels
 
 DESCRIPTORS = "hog", "gist_grey", "gist", "sp", "probe"
 _HOG_LAYOUT = FittedLayout(root_size=9, whole_image=True)
@@ -26,7 +25,7 @@ def describe(image: Tensor, names: Collection[str], vocabulary: Tensor, extracto
     found = {}
     if "hog" in names:
         [([size], cell)] = [plan.roots for plan in _HOG_LAYOUT.plan((image.shape[1], image.shape[2]))]
-        found["hog"] = hog_of_pixels(resize(to_pixels(image), size)[None], cell, keep_border=True).flatten()
+        found["hog"] = hog_of_pixels(resized_pixels(image, size)[None], cell, keep_border=True).flatten()
     if "gist" in names or "gist_grey" in names:
         found["gist_grey"], found["gist"] = gist(image)
     if "sp" in names:

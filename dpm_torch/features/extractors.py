@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dpm_torch.cache import digest
 from dpm_torch.features.layouts import Grid, Size
 from dpm_torch.ops.cropping import Region, crop
-from dpm_torch.ops.histograms import MIRRORED_CHANNELS, Cell, has_cells, hog_maps, to_pixels
+from dpm_torch.ops.histograms import MIRRORED_CHANNELS, Cell, has_cells, hog_maps, resized_pixels, to_pixels
 from dpm_torch.ops.resampling import Job, resize_each
 
 Chain = tuple[Size, ...]  # the sizes that an image is resized to, in turn
@@ -75,7 +75,9 @@ class HOG(Extractor):
         for grid in dict.fromkeys(grids):
             cells[grid.sizes] = (*cells.get(grid.sizes, ()), grid.cell)
         maps: dict[Grid, Tensor] = {}
-        for chains, pixels in _resized(to_pixels(without_repeated_channels(image)), cells):
+        image, first_sizes = without_repeated_channels(image), {chain[0] for chain in cells}
+        source = resized_pixels(image, *first_sizes) if len(first_sizes) == 1 else to_pixels(image)
+        for chains, pixels in _resized(source, cells):
             own, sizes = cells.get(chains[0], ()), [chain[-1] for chain in chains]
             for cell, features in zip(own, hog_maps(pixels, own, self.keep_border, compiled, sizes), strict=True):
                 for grid, padded in zip((Grid(chain, cell) for chain in chains), features, strict=True):

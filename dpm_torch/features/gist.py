@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dpm_torch.features.extractors import without_repeated_channels
-from dpm_torch.ops.histograms import to_pixels
-from dpm_torch.ops.resampling import resize
+from dpm_torch.ops.histograms import resized_pixels
 
 SIDE = 256
 MARGIN = 32  # mirrored pixels around the image, since the FFT wraps
@@ -53,7 +52,7 @@ def _gabors(scale: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def gist(image: Tensor) -> tuple[Tensor, Tensor]:
     """The (320,) grey and (960,) colour descriptors of a (3, H, W) image. The latter is one for each channel."""
-    pixels = resize(to_pixels(without_repeated_channels(image)), (SIDE, SIDE))
+    pixels = resized_pixels(without_repeated_channels(image), (SIDE, SIDE))
     channels = pixels if len(pixels) == 1 else torch.cat([to_grey(pixels), pixels])
 
     def blur(maps: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from dpm_torch.ops.resampling import Size, round_half_up
 
 MAX_FILTER = 128  # cells along a side
 MAX_ASPECT = 16  # a fitted grid squeezes anything more elongated, which bounds its size
+MAX_ENLARGEMENT = 8
+USUAL_PIXELS = 1024 * 768  # a sliding layout without a resolution searches a larger image as if it had this many
 _MIN_CELL = 4  # pixels: a thumbnail is enlarged until its part cells have this many
 
 
@@ -34,10 +36,15 @@ class LevelPlan(NamedTuple):
     stride: tuple[float, float]  # a root cell's (height, width) in the image's pixels
     octave: int  # 0 where root cells are first at least `cell_size` pixels; -1 is the extra octave
 
-    def after_resizing(self, size: Size) -> "LevelPlan":
-        """The same level, of an image that is first resized to the `size` that it was planned for."""
+    def after_resizing(self, size: Size, original: Size | None = None) -> "LevelPlan":
+        """The same level, of an image that is first resized to the `size` that it was planned for.
+
+        Given the image's `original` size, the stride is in those pixels.
+        """
         roots, parts = (grid._replace(sizes=(size, *grid.sizes)) for grid in (self.roots, self.parts))
-        return self._replace(roots=roots, parts=parts)
+        height, width = original or size
+        stride = self.stride[0] * (height / size[0]), self.stride[1] * (width / size[1])
+        return LevelPlan(roots, parts, stride, self.octave)
 
 
 def _scaled(size: Size, scale: float) -> Size:
@@ -50,16 +57,19 @@ def _aspects(size: Size) -> list[float]:
 
 @dataclass(frozen=True)
 class SlidingLayout:
-    """voc-release5's pyramid, for objects of any size: every scale until the image is five cells across.
+    """voc-release5's pyramid, for objects of any size: every scale until the image is `min_cells` across.
 
     Each scale has a level for each of `stretches`, whose cells are that many times as wide as high. With several, a
-    window's aspect is latent. With a `resolution`, levels start where the image's long side has that many pixels.
+    window's aspect is latent. Levels start at `enlargement` times the image's size, but no finer than where its long
+    side has `resolution` pixels, or without one, where it has `USUAL_PIXELS` in all.
     """
 
     levels_per_octave: int = 10
     cell_size: int = 8
     stretches: tuple[float, ...] = (1.0,)
     resolution: int | None = None
+    enlargement: int = 1
+    min_cells: int = 5
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stretches", tuple(self.stretches))  # JSON and YAML give lists
@@ -68,17 +78,32 @@ class SlidingLayout:
         require_within("the number of stretches", [len(self.stretches)], 1, 16)
         require_within("a stretch", self.stretches, 0.25, 4, whole=False)
         require_within("the resolution", [] if self.resolution is None else [self.resolution], 1, 10**6)
+        require_within("the enlargement", [self.enlargement], 1, MAX_ENLARGEMENT)
+        require_within("the cells across the last level", [self.min_cells], 2, 5)
+
+    def longest_side(self, size: Size) -> int:
+        """The most pixels that the finest level of an image has along it."""
+        return self.resolution or math.floor(max(size) * math.sqrt(USUAL_PIXELS / math.prod(size)))
+
+    def source_size(self, size: Size) -> Size:
+        """The size of the one copy of an image from which its levels are made.
+
+        Up to twice the resolution, that is the image itself, and its finest levels are left out.
+        """
+        fit = self.longest_side(size) / max(size)
+        return _scaled(size, fit if fit < 0.5 else min(self.enlargement, max(fit, 1)))
 
     def plan(self, size: Size, first_octave: int = 0) -> list[LevelPlan]:
-        return list(self._plan((size[0], size[1]), first_octave))
+        size = size[0], size[1]
+        source = self.source_size(size)
+        plans = self._plan(source, self.longest_side(size), first_octave)
+        return list(plans) if source == size else [plan.after_resizing(source, size) for plan in plans]
 
     @functools.lru_cache(maxsize=256)  # noqa: B019 (a layout is a few numbers)
-    def _plan(self, size: Size, first_octave: int) -> list[LevelPlan]:
+    def _plan(self, size: Size, longest_side: int, first_octave: int) -> list[LevelPlan]:
         steps = self.levels_per_octave
-        count = max(1 + math.floor(steps * math.log2(min(size) / (5 * self.cell_size))), steps)
-        first = first_octave * steps
-        if self.resolution is not None:
-            first = max(first, min(math.ceil(steps * math.log2(max(size) / self.resolution)), count - 1))
+        count = max(1 + math.floor(steps * math.log2(min(size) / (self.min_cells * self.cell_size))), steps)
+        first = max(first_octave * steps, min(math.ceil(steps * math.log2(max(size) / longest_side)), count - 1))
 
         def grid(octave: int, step: int, widening: float) -> Grid:
             # Octaves below 0 use smaller cells, so nothing is enlarged; those above halve the image again and again.
@@ -120,10 +145,14 @@ class FittedLayout:
         require_within("the share that a root covers", [self.min_cover], 0.05, 1, whole=False)
         require_within("the resolution", [self.resolution], 1, 10**6)
 
-    def plan(self, size: Size, first_octave: int = 0) -> list[LevelPlan]:
-        shapes = self._shapes(size)
-        short = max(min(*size, self.resolution), _MIN_CELL * 2 * min(shapes[-1]))
+    def source_size(self, size: Size) -> Size:
+        """The size of the one copy of an image from which its levels are made."""
+        short = max(min(*size, self.resolution), _MIN_CELL * 2 * min(self._shapes(size)[-1]))
         height, width = (round_half_up(short * aspect) for aspect in _aspects(size))
+        return height, width
+
+    def plan(self, size: Size, first_octave: int = 0) -> list[LevelPlan]:
+        shapes, (height, width) = self._shapes(size), self.source_size(size)
 
         def grid(h: int, w: int) -> Grid:
             return Grid(((height, width),), (height / h, width / w))

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from dpm_torch.features.extractors import without_repeated_channels
 from dpm_torch.features.gist import to_grey
-from dpm_torch.ops.histograms import to_pixels
-from dpm_torch.ops.resampling import resize, round_half_up
+from dpm_torch.ops.histograms import resized_pixels
+from dpm_torch.ops.resampling import round_half_up
 
 MAX_SIDE = 400  # larger photos are shrunk to this
 MIN_SIDE = 40  # a row of patches for each of the finest cells
@@ -25,10 +25,10 @@ def _descriptor(device: torch.device) -> nn.Module:
 @torch.no_grad()
 def dense_sift(image: Tensor) -> Tensor:
     """(h, w, 128) RootSIFT of 16-pixel patches, 4 pixels apart, of a (3, H, W) image."""
-    grey = to_grey(to_pixels(without_repeated_channels(image))) / 255
-    scale = min(MAX_SIDE / max(grey.shape), 1)
-    height, width = (max(round_half_up(side * scale), MIN_SIDE) for side in grey.shape[1:])
-    return _descriptor(image.device)(resize(grey, (height, width))[None])[0].permute(1, 2, 0)
+    scale = min(MAX_SIDE / max(image.shape[1:]), 1)
+    height, width = (max(round_half_up(side * scale), MIN_SIDE) for side in image.shape[1:])
+    grey = to_grey(resized_pixels(without_repeated_channels(image), (height, width))) / 255
+    return _descriptor(image.device)(grey[None])[0].permute(1, 2, 0)
 
 
 def spatial_pyramid(descriptors: Tensor, vocabulary: Tensor) -> Tensor:

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpm_torch.ops.histograms import cell_histograms, normalise, to_pixels
-from dpm_torch.ops.resampling import resize
+from dpm_torch.ops.histograms import cell_histograms, normalise, resized_pixels
 
 WINDOW = 8  # cells along each side
 _GRIDS = 8, 9, 10, 11, 13, 16, 19, 23, 28, 35, 44  # cells along a side of the photo: a window spans all of it to 18%
@@ -43,7 +42,7 @@ def stretched_hog(image: Tensor, compiled: bool = False) -> Tensor:
     scale = min(_RESOLUTION / max(image.shape[1:]), 1)
     height, width = (max(round(side * scale), _FINE_CELL * WINDOW) for side in image.shape[1:])
     rows, columns = height // _FINE_CELL, width // _FINE_CELL
-    pixels = resize(to_pixels(image), (height, width))[None]
+    pixels = resized_pixels(image, (height, width))[None]
     fine = cell_histograms(pixels, (height / rows, width / columns), compiled)
     pooled = _pooling(rows, image.device) @ fine @ _pooling(columns, image.device).T
     inside = torch.ones(pooled.shape[2] - 2, pooled.shape[3] - 2, dtype=torch.uint8, device=image.device)

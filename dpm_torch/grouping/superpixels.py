@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpm_torch.ops.histograms import to_pixels
-from dpm_torch.ops.resampling import resize
+from dpm_torch.ops.histograms import resized_pixels
 
 _PIXELS, _COUNT = 320 * 240, 700  # every photo is cut up at this area, into about this many pieces
 _SIDES = 32, 2400
@@ -55,7 +54,7 @@ def superpixels(image: Tensor) -> Superpixels:
 
     scale = (_PIXELS / image[0].numel()) ** 0.5
     height, width = (min(max(round(side * scale), _SIDES[0]), _SIDES[1]) for side in image.shape[1:])
-    lab = colour_space(resize(to_pixels(image.cpu()), (height, width))[None])
+    lab = colour_space(resized_pixels(image.cpu(), (height, width))[None])
     fine, coarse = (sobel(own).square().sum(1).sqrt()[0] for own in (lab, gaussian_blur2d(lab, 9, (2.0, 2.0))))
     labels = torch.from_numpy(watershed(fine.numpy(), _COUNT, compactness=0.3)).long() - 1
     areas = labels.flatten().bincount().float()

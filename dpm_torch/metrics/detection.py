@@ -6,28 +6,32 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dpm_torch.ops.boxes import iou
+from dpm_torch.ops.boxes import iou, overlap_with_truth
 
 MIN_OVERLAP = 0.5
 HIT, MISS, IGNORED = 1, 0, -1
 
 
-def match(boxes: Tensor, truth: Tensor, ignored: Tensor) -> Tensor:
+def match(boxes: Tensor, truth: Tensor, ignored: Tensor, crowds: Tensor | None = None) -> Tensor:
     """Judge one class's (N, 4) detections in one photo, best first, by its (M, 4) true boxes.
 
     A detection belongs to the true box that it overlaps most. It is a `HIT` if it is the first to reach that box, and
-    is `IGNORED` if the box is. Half-open boxes have the areas that VOC gives its inclusive ones.
+    is `IGNORED` if the box is. Half-open boxes have the areas that VOC gives its inclusive ones. As in COCO,
+    a detection that would be a `MISS` is `IGNORED` if half of it lies in one of the (M,) `crowds`.
 
     >>> truth = torch.tensor([[0.0, 0, 10, 10], [20, 0, 30, 10]])
     >>> match(truth[[0, 0, 1]], truth, ignored=torch.tensor([False, True]))
     tensor([ 1,  0, -1])
     """
-    return match_overlaps(iou(boxes[:, None].double(), truth.double()), ignored)
+    crowds = torch.zeros_like(ignored) if crowds is None else crowds
+    return match_overlaps(overlap_with_truth(boxes.double(), truth.double(), crowds), ignored, crowds)
 
 
-def match_overlaps(overlaps: Tensor, ignored: Tensor) -> Tensor:
+def match_overlaps(overlaps: Tensor, ignored: Tensor, crowds: Tensor) -> Tensor:
     """`match`, given the (N, M) overlaps of boxes or of masks."""
     outcomes = torch.full((len(overlaps),), MISS)
+    outcomes[(overlaps[:, crowds] >= MIN_OVERLAP).any(1)] = IGNORED
+    overlaps, ignored = overlaps[:, ~crowds], ignored[~crowds]
     if len(ignored):
         overlaps, nearest = overlaps.max(1)
         reached = (nearest[:, None] == torch.arange(len(ignored))) & (overlaps >= MIN_OVERLAP)[:, None]

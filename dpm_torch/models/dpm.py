@@ -2,15 +2,17 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dpm_torch.errors import require_within
+from dpm_torch.errors import Notice, require_within
 from dpm_torch.features.extractors import Extractor
-from dpm_torch.features.layouts import Layout, LevelPlan
+from dpm_torch.features.layouts import USUAL_PIXELS, Layout, LevelPlan, SlidingLayout
 from dpm_torch.features.pyramid import ImageLevels, Pyramid, fill_levels, in_batches, pack
 from dpm_torch.models.bank import MAX_FILTERS, FilterBank, make_banks, stacking_key, tile_size
 from dpm_torch.models.candidates import Candidates, boxed, suppress
@@ -42,7 +44,8 @@ class DPM(nn.Module):
         thresholds: Each class's default score threshold; -1, the margin, if not given.
         trained_on: The fingerprints of the training photos.
 
-    Set `exhaustive` to score every window exactly, where a screen would otherwise choose among them.
+    Set `exhaustive` to score every window exactly, where a screen would otherwise choose among them. Set
+    `resolution` to give every call one.
     """
 
     thresholds: Tensor
@@ -74,6 +77,8 @@ class DPM(nn.Module):
         self.register_buffer("thresholds", torch.tensor(thresholds or [-1.0] * len(classes), dtype=torch.float))
         self.trained_on = torch.zeros(0, dtype=torch.long) if trained_on is None else trained_on
         self.compiled = self.exhaustive = False
+        self.resolution: int | None = None
+        self._has_announced_resolution = False
         self._prepared: tuple[list[Tensor], list[FilterBank], Screen | None] = [], [], None
         self.search_dtype: torch.dtype | None = torch.float32
 
@@ -113,6 +118,7 @@ class DPM(nn.Module):
         threshold: float | None = None,
         limit: int | None = None,
         benchmark: bool = False,
+        resolution: int | None = None,
     ) -> list[Found]:
         """Detect in (3, H, W) images, uint8 or float in 0..1. Returns a dict for each, best first.
 
@@ -120,17 +126,23 @@ class DPM(nn.Module):
         above `threshold` (default: each class's own), and differentiable. `labels` (N,) index `classes`. `parts`
         (N, P, 4) are not clipped, and are NaN where a class has fewer than P. With a `limit`, only that many of a
         class's best windows in an image enter NMS, which keeps a low threshold cheap. With `benchmark`, NMS first thins
-        the root windows too, as release 5 does for its published figures.
+        the root windows too, as release 5 does for its published figures. A large image is searched as if its long side
+        had `resolution` pixels (default: the layout's), and its boxes are still in its own.
         """
         thresholds = self.thresholds if threshold is None else torch.full_like(self.thresholds, threshold)
-        searched = self._candidates(images, thresholds, limit, benchmark)
+        searched = self._candidates(images, thresholds, limit, benchmark, resolution)
         return [found for count, own in searched for found in self._found(suppress(own, limit), count)]
 
     def candidates(
-        self, images: Sequence[Tensor], thresholds: Tensor, limit: int | None = None, benchmark: bool = False
+        self,
+        images: Sequence[Tensor],
+        thresholds: Tensor,
+        limit: int | None = None,
+        benchmark: bool = False,
+        resolution: int | None = None,
     ) -> Iterator[Candidates]:
         """Each image's placements above its classes' (K,) `thresholds`, before NMS. `forward` has the arguments."""
-        for count, together in self._candidates(images, thresholds, limit, benchmark):
+        for count, together in self._candidates(images, thresholds, limit, benchmark, resolution):
             yield from ([own.select(own.owners == image) for own in together] for image in range(count))
 
     def best_placements(self, images: Sequence[Tensor]) -> Found:
@@ -144,7 +156,7 @@ class DPM(nn.Module):
         scores = torch.full(shape, -torch.inf, device=self.device)
         boxes = torch.full((*shape, 4), torch.nan, device=self.device)
         parts = torch.full((*shape, self._most_parts, 4), torch.nan, device=self.device)
-        for numbers, pyramids in self._pyramids(images, self.batch_cells):
+        for numbers, pyramids in self._pyramids(images, self.batch_cells, self.search_layout()):
             for owners, scored in ((owners, self.search(own, bank)) for owners, own in pyramids for bank in banks):
                 with torch.no_grad():
                     best = scored.best()
@@ -156,8 +168,13 @@ class DPM(nn.Module):
 
     def levels(self, image: Tensor) -> ImageLevels:
         """The feature pyramid of one image."""
-        plans = self._plans(image)
+        plans = self._plans(image, self.search_layout())
         return fill_levels(image.to(self.device), self.extractor, plans, self.compiled)
+
+    def search_layout(self, resolution: int | None = None) -> Layout:
+        """The layout at a call's `resolution`, or else at the model's."""
+        resolution = self.resolution if resolution is None else resolution
+        return self.layout if resolution is None else replace(self.layout, resolution=resolution)
 
     def pack(self, images: Sequence[ImageLevels]) -> Pyramid:
         """Pack pyramids with the padding that the filters need."""
@@ -228,7 +245,7 @@ class DPM(nn.Module):
         return self._prepared[1:]
 
     def _pyramids(
-        self, images: Sequence[Tensor], cells: int
+        self, images: Sequence[Tensor], cells: int, layout: Layout
     ) -> Iterator[tuple[list[int], Iterator[tuple[Tensor, Pyramid]]]]:
         """Runs of images, each with its pyramids and the images that those hold, counted within the run.
 
@@ -237,38 +254,61 @@ class DPM(nn.Module):
         numbers, total = [], 0
         for number, image in enumerate(images):
             numbers.append(number)
-            total += sum(math.prod(plan.parts.shape) for plan in self._plans(image))
+            total += sum(math.prod(plan.parts.shape) for plan in self._plans(image, layout))
             if total >= self.batch_cells or number == len(images) - 1:
-                pieces = ((owner, piece) for owner, n in enumerate(numbers) for piece in self._pieces(images[n], cells))
+                pieces = (
+                    (owner, piece)
+                    for owner, n in enumerate(numbers)
+                    for piece in self._pieces(images[n], cells, layout)
+                )
                 batches = in_batches(pieces, self.batch_cells)
                 yield numbers, ((torch.tensor(owners, device=self.device), self.pack(own)) for owners, own in batches)
                 numbers, total = [], 0
 
-    def _plans(self, image: Tensor) -> list[LevelPlan]:
+    def _plans(self, image: Tensor, layout: Layout) -> list[LevelPlan]:
         if image.ndim != 3 or image.shape[0] not in (1, 3) or image.numel() == 0:
             raise ValueError(f"expected a list of images of shape (3, H, W), but one has shape {tuple(image.shape)}")
-        return self.layout.plan((image.shape[1], image.shape[2]), min(own.first_octave for own in self.components))
+        return layout.plan((image.shape[1], image.shape[2]), min(own.first_octave for own in self.components))
 
-    def _pieces(self, image: Tensor, cells: int) -> Iterator[ImageLevels]:
+    def _pieces(self, image: Tensor, cells: int, layout: Layout) -> Iterator[ImageLevels]:
         """A large photo's levels are computed as they are needed, those from one resized copy at a time."""
         groups: dict[object, list[LevelPlan]] = {}
-        for plan in self._plans(image):
-            groups.setdefault(math.prod(plan.parts.sizes[0]) * (image[0].numel() > _LARGE_PIXELS), []).append(plan)
+        source = layout.source_size((image.shape[1], image.shape[2]))
+        for plan in self._plans(image, layout):
+            copy_size = plan.parts.sizes[: 1 if source == image.shape[1:] else 2]
+            groups.setdefault(copy_size if math.prod(source) > _LARGE_PIXELS else None, []).append(plan)
         for plans in groups.values():
             yield from fill_levels(image.to(self.device), self.extractor, plans, self.compiled).split(cells)
 
     def _candidates(
-        self, images: Sequence[Tensor], thresholds: Tensor, limit: int | None, benchmark: bool
+        self, images: Sequence[Tensor], thresholds: Tensor, limit: int | None, benchmark: bool, resolution: int | None
     ) -> Iterator[tuple[int, Candidates]]:
         """For each run of images, their number and their placements above the thresholds."""
-        lowest = float(thresholds.min())
-        for numbers, pyramids in self._pyramids(images, max(_PIECE_CELLS, self.batch_cells)):
+        lowest, layout = float(thresholds.min()), self.search_layout(resolution)
+        for numbers, pyramids in self._pyramids(images, max(_PIECE_CELLS, self.batch_cells), layout):
+            for number in numbers if layout is self.layout else ():
+                self._announce_resolution(*images[number].shape[1:])
             found = [
                 boxed(*self._contenders(scored, thresholds, limit), owners, thresholds, limit, benchmark)
                 for owners, pyramid in pyramids
                 for scored in self.sweep(pyramid, None, lowest)
             ]
             yield len(numbers), found
+
+    def _announce_resolution(self, height: int, width: int) -> None:
+        """Tell a user who gave no resolution, once, that a large image is searched at a smaller size."""
+        if self._has_announced_resolution or height * width <= USUAL_PIXELS:
+            return
+        if isinstance(self.layout, SlidingLayout) and (side := self.layout.longest_side((height, width))) < max(
+            height, width
+        ):
+            self._has_announced_resolution = True
+            warnings.warn(
+                f"large photos are searched at a smaller size: {width} x {height} as if its long side had {side} "
+                "pixels. For smaller objects, give a larger resolution=",
+                Notice,
+                stacklevel=2,
+            )
 
     @torch.no_grad()
     def _contenders(self, scored: RootScores, thresholds: Tensor, limit: int | None) -> tuple[Placements, Tensor]:

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpm_torch.features.layouts import Size
+from dpm_torch.features.layouts import MAX_FILTER, Size
 from dpm_torch.models.component import Component
 from dpm_torch.ops.resampling import round_half_up
 
+MAX_ROOT_ASPECT = 16
+
+_ASPECT_BIN = 0.02  # of the log aspect
 _START_DEFORMATION = (0.01, 0.0, 0.01, 0.0)
 _START_NORM = 0.1
 _RESTARTS = 10
@@ -60,15 +63,24 @@ def place_parts(energy: Tensor, count: int, size: Size, generator: torch.Generat
     return [divmod(window, columns) for window in best]
 
 
-def root_size(boxes: Tensor, cell_size: int = 8, mean_aspect: bool = False) -> Size:
-    """The root, in cells, for (N, 4) boxes: their commonest (or mean) aspect, at the area of their 20th percentile."""
+def root_size(boxes: Tensor, cell_size: int = 8, mean_aspect: bool = False, least: int = 1) -> Size:
+    """The root, in cells, for (N, 4) boxes: their commonest (or mean) aspect, at the area of their 20th percentile.
+
+    A root that would be thinner than `least` cells is made larger.
+    """
     widths, heights = (boxes[:, 2:] - boxes[:, :2]).float().cpu().unbind(1)
-    bins = (((heights / widths).log() + 2) / 0.02).round().clamp(0, 200)
-    density = torch.exp(-((torch.arange(201)[:, None] - bins) ** 2) / 400).sum(1)
-    log_aspect = -(widths / heights).mean().log().clamp(-2, 2) if mean_aspect else int(density.argmax()) * 0.02 - 2
-    aspect = math.exp(log_aspect)
-    width = math.sqrt(float((widths * heights).quantile(0.2, interpolation="lower").clamp(3000, 5000)) / aspect)
-    return round_half_up(width * aspect / cell_size), round_half_up(width / cell_size)
+    limit = round(math.log(MAX_ROOT_ASPECT) / _ASPECT_BIN)
+    bins = ((heights / widths).log() / _ASPECT_BIN).round().clamp(-limit, limit)
+    density = torch.exp(-((torch.arange(-limit, limit + 1)[:, None] - bins) ** 2) / 400).sum(1)
+    aspect = (
+        1 / float((widths / heights).mean()) if mean_aspect else math.exp((int(density.argmax()) - limit) * _ASPECT_BIN)
+    )
+    aspect = min(max(aspect, 1 / MAX_ROOT_ASPECT), MAX_ROOT_ASPECT)
+    area = float((widths * heights).quantile(0.2, interpolation="lower").clamp(3000, 5000))
+    width = math.sqrt(area / aspect) / cell_size
+    if round_half_up(min(width * aspect, width)) < least:
+        width = least / min(aspect, 1)
+    return min(round_half_up(width * aspect), MAX_FILTER), min(round_half_up(width), MAX_FILTER)
 
 
 def aspect_groups(boxes: Tensor, count: int) -> list[Tensor]:

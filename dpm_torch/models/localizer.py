@@ -13,7 +13,7 @@ from dpm_torch.models.class_maps import ClassMaps, blob_box, blob_boxes
 from dpm_torch.models.dpm import DPM, Found
 from dpm_torch.models.windows import place_in_boxes
 from dpm_torch.ops.boxes import area, intersection
-from dpm_torch.ops.cropping import recrop
+from dpm_torch.ops.cropping import is_blank, recrop
 
 _BLOB_BONUS = 0.7  # for a window's IoU with the weightiest blob
 _SAME_OBJECT = 0.5  # of the smaller of two boxes
@@ -24,8 +24,13 @@ class Located(NamedTuple):
 
     boxes: Tensor  # (S, L, 4)
     cropped: Tensor  # (S, L, 4)
-    scores: Tensor  # (S, L); -inf where no window fits, and the box is the whole image
+    scores: Tensor  # (S, L); -inf where nothing was found: no window fits, or the best one is blank
     size: Size
+
+    @staticmethod
+    def nothing(stages: int, labels: int, size: Size) -> "Located":
+        whole = torch.tensor([0.0, 0, size[1], size[0]]).expand(stages, labels, 4)
+        return Located(whole, whole, torch.full((stages, labels), -torch.inf), size)
 
     @staticmethod
     def joined(stages: Sequence["Located"]) -> "Located":
@@ -67,9 +72,11 @@ class Localizer(nn.Module):
         for stage in self.stages:
             stage.compile(dtype)
 
-    def forward(self, images: Sequence[Tensor], threshold: float | None = None) -> list[Found]:
+    def forward(
+        self, images: Sequence[Tensor], threshold: float | None = None, *, resolution: int | None = None
+    ) -> list[Found]:
         """See `DPM.forward`."""
-        return self.dpm(images, threshold)
+        return self.dpm(images, threshold, resolution=resolution)
 
     @torch.no_grad()
     def locate(self, image: Tensor, labels: Sequence[int]) -> Located:
@@ -93,13 +100,17 @@ class Localizer(nn.Module):
                 boxes[index, best.labels], scores[index, best.labels] = best.predicted_boxes(), stage.rescore(best)
         boxes, scores = boxes[:, list(labels)], scores[:, list(labels)]
         cropped = self._cropped(image, boxes.flatten(0, 1), list(labels) * len(boxes)).view_as(boxes)
-        return Located(boxes.cpu(), cropped.cpu(), scores.cpu(), (image.shape[1], image.shape[2]))
+        blank = torch.tensor([is_blank(image, box) for box in boxes.flatten(0, 1).tolist()]).view(scores.shape)
+        return Located(
+            boxes.cpu(), cropped.cpu(), scores.cpu().masked_fill(blank, -torch.inf), (image.shape[1], image.shape[2])
+        )
 
     @torch.no_grad()
     def instances(self, image: Tensor, labels: Sequence[int], most: int, located: Located | None = None) -> Found:
         """Up to `most` cropped `boxes` of each class in `labels`, with their `scores` and `labels`, on the CPU.
 
         A class's first is `locate`'s. The others are its detections elsewhere, and its map's other blobs.
+        A class that is not found has none.
         """
         located = located or self.locate(image, labels)
         boxes, scores, kinds = located.cropped[-1], located.scores[-1], torch.tensor(list(labels))
@@ -111,6 +122,8 @@ class Localizer(nn.Module):
             scores = torch.cat([scores, own_scores[order].cpu()])
         kept: list[int] = []
         for row in range(len(boxes)):
+            if scores[row].isinf() or (row >= len(labels) and is_blank(image, boxes[row].tolist())):
+                continue
             rivals = boxes[[own for own in kept if kinds[own] == kinds[row]]]
             shared = intersection(rivals, boxes[row]) / area(rivals).minimum(area(boxes[row]))
             kept += [row] * (len(rivals) < most and not (shared > _SAME_OBJECT).any())

@@ -1,5 +1,10 @@
 """Import of voc-release5's star models. Its indices are 1-based and its arrays column-major."""
 
+import itertools
+import math
+import struct
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +19,17 @@ from dpm_torch.features.layouts import SlidingLayout
 from dpm_torch.models.component import Component
 from dpm_torch.models.dpm import DPM
 
-_MOST_BYTES = 50_000_000
+_MOST_BYTES = 50_000_000  # of the file, and of what it inflates to
+_MOST_ELEMENTS = 500_000  # a real model has some 15,000
+_MATRIX, _COMPRESSED = 14, 15  # the types of a MAT-file's elements
+_CONTAINERS = 1, 2, 3  # the classes of cell arrays, structures and objects
 
 
 def import_release5(path: Path) -> DPM:
     """The one-class detector in a release 5 `.mat` file."""
     require(path.stat().st_size <= _MOST_BYTES, f"{path} is no voc-release5 model: it has over {_MOST_BYTES:,} bytes")
     try:
+        _require_small(path.read_bytes())
         # mat_dtype: whole numbers are stored as uint8, even among the weights
         model = scipy.io.loadmat(path, squeeze_me=True, struct_as_record=False, mat_dtype=True)["model"]
         if model.type != "M":
@@ -31,6 +40,42 @@ def import_release5(path: Path) -> DPM:
         raise InputError(f"{path}: {error}") from error
     except Exception as error:  # SciPy's reader has errors of many kinds, MemoryError among them
         raise InputError(f"{path} is not a voc-release5 model ({type(error).__name__}: {error})") from error
+
+
+def _require_small(content: bytes) -> None:
+    """Walk a level 5 MAT-file's elements, and refuse one for which SciPy would allocate far more than a model needs."""
+    order = {b"IM": "<", b"MI": ">"}.get(content[126:128])
+    if order is None or content[124:126] not in (b"\0\1", b"\1\0") or 0 in content[:4]:
+        raise ValueError("it is no MAT-file of MATLAB 5 to 7")
+    pending, inflated_bytes, count = [memoryview(content)[128:]], 0, 0
+    while pending:
+        for kind, data in _elements(pending.pop(), order):
+            count += 1
+            if kind == _COMPRESSED:
+                data = memoryview(zlib.decompressobj().decompress(data, _MOST_BYTES - inflated_bytes + 1))
+                inflated_bytes += len(data)
+                require(inflated_bytes <= _MOST_BYTES, f"it inflates to over {_MOST_BYTES:,} bytes")
+            elif kind == _MATRIX and data:
+                (_, flags), (_, sides), *_ = itertools.islice(_elements(data, order), 2)
+                values = math.prod(struct.unpack(f"{order}{len(sides) // 4}I", sides))
+                require(values <= max(len(data), 1024), f"an array claims {values:,} values in {len(data):,} bytes")
+                count += values * (struct.unpack_from(f"{order}I", flags)[0] % 256 in _CONTAINERS)
+            require(count <= _MOST_ELEMENTS, f"it has over {_MOST_ELEMENTS:,} elements")
+            if kind in (_MATRIX, _COMPRESSED):
+                pending.append(data)
+
+
+def _elements(data: memoryview, order: str) -> Iterator[tuple[int, memoryview]]:
+    """The type and content of each element in a run of them."""
+    while len(data) >= 8:
+        kind, size = struct.unpack_from(f"{order}II", data)
+        if kind >> 16:  # a small one, which has its size in the same word, and its content in the next
+            yield kind % 65536, data[4 : 4 + (kind >> 16)]
+            data = data[8:]
+        else:
+            require(size <= len(data) - 8, "it is cut short")
+            yield kind, data[8 : 8 + size]
+            data = data[8 + size + (0 if kind == _COMPRESSED else -size % 8) :]
 
 
 def _item(array: Any, index: float) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dpm_torch.errors import InputError, require
 from dpm_torch.features.choices import make_extractor
-from dpm_torch.features.layouts import FittedLayout, SlidingLayout
+from dpm_torch.features.layouts import FittedLayout, Layout, SlidingLayout
 from dpm_torch.files import write_atomically
 from dpm_torch.grouping.groups import Grouping
 from dpm_torch.models.class_maps import ClassMaps
@@ -27,7 +27,7 @@ from dpm_torch.models.scene import SceneClassifier, linear_probe
 from dpm_torch.models.shape import Rescoring, ShapeModel
 from dpm_torch.models.silhouettes import ShapePrior
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 BUNDLED = Path(__file__).parents[1] / "bundled"
 
 Model = DPM | Localizer | SceneClassifier | ShapeModel
@@ -44,6 +44,11 @@ def detector_of(model: Model) -> DPM:
 
 def save(model: Model, path: Source, half: bool = False) -> None:
     """Write a model that `load` reads back whole; with `half`, its filters rounded to half precision."""
+    write_atomically(Path(path), model_file(model, half))
+
+
+def model_file(model: Model, half: bool = False) -> bytes:
+    """What `save` writes."""
     header, tensors = _described(detector_of(model))
     header = {"format_version": FORMAT_VERSION, "kind": "dpm"} | header
     if isinstance(model, SceneClassifier):
@@ -70,7 +75,7 @@ def save(model: Model, path: Source, half: bool = False) -> None:
     tensors = {
         name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, tensor in tensors.items()
     }
-    write_atomically(Path(path), safetensors.torch.save(tensors, {"dpm_torch": json.dumps(header)}))
+    return safetensors.torch.save(tensors, {"dpm_torch": json.dumps(header)})
 
 
 def _described(dpm: DPM, prefix: str = "") -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -165,11 +170,26 @@ def _built(header: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
     return SceneClassifier(dpm, baselines, tensors["vocabulary"], tensors["trained_on"])
 
 
+def _widened(layouts: Sequence[Layout]) -> Sequence[Layout]:
+    """Sliding layouts that each reach the finest and the coarsest level of any of them."""
+    sliding = [layout for layout in layouts if isinstance(layout, SlidingLayout)]
+    if len(sliding) < len(layouts):
+        return layouts
+    finest = max(sliding, key=lambda layout: layout.longest_side((3, 4)))
+    enlargement = max(layout.enlargement for layout in sliding)
+    min_cells = min(layout.min_cells for layout in sliding)
+    return [
+        replace(layout, resolution=finest.resolution, enlargement=enlargement, min_cells=min_cells)
+        for layout in sliding
+    ]
+
+
 def _merged(models: Sequence[Model]) -> DPM | ShapeModel:
     dpms = [detector_of(model) for model in models]
     if not dpms or any(isinstance(model, SceneClassifier) for model in models):
         raise InputError("a list of models must hold one or more detectors, and no scene model")
-    if len({repr((dpm.extractor.identity(), dpm.layout, dpm.rule, dpm.radius)) for dpm in dpms}) > 1:
+    layouts = _widened([dpm.layout for dpm in dpms])
+    if len({(dpm.extractor.identity(), dpm.rule, dpm.radius) for dpm in dpms}) > 1 or len(set(layouts)) > 1:
         raise InputError("these models cannot share a pyramid: their features, levels, rules or radii differ")
     classes: list[str] = []
     components = []
@@ -180,7 +200,7 @@ def _merged(models: Sequence[Model]) -> DPM | ShapeModel:
         classes += dpm.classes
     thresholds = [threshold for dpm in dpms for threshold in dpm.thresholds.tolist()]
     first, trained_on = dpms[0], torch.cat([dpm.trained_on for dpm in dpms]).unique()
-    dpm = DPM(classes, components, first.extractor, first.layout, first.rule, first.radius, thresholds, trained_on)
+    dpm = DPM(classes, components, first.extractor, layouts[0], first.rule, first.radius, thresholds, trained_on)
     shapes = [model for model in models if isinstance(model, ShapeModel)]
     if len(shapes) < len(models):
         return dpm

@@ -12,15 +12,18 @@ from dpm_torch.errors import require
 from dpm_torch.grouping.groups import Grouping, Groups, group
 from dpm_torch.grouping.segments import Segments, segment
 from dpm_torch.models.candidates import Candidates, suppress
-from dpm_torch.models.dpm import DPM, Found
+from dpm_torch.models.dpm import DPM
+from dpm_torch.models.found import MaskedFound
 from dpm_torch.models.masked import MaskedFilters, cell_covers, cell_masks, lattice
 from dpm_torch.models.silhouettes import Frames, ShapePrior, paste, refine
 from dpm_torch.models.windows import Windows, place_in_boxes
 from dpm_torch.ops.boxes import iou
+from dpm_torch.ops.masks import CroppedMasks
 
 MOST_RESCORED = 20  # windows of a class in a photo
 
 _SEGMENT_OVERLAP = 0.5  # IoU: where segments are the only windows, a placement may stand for one that it overlaps so
+_MOST_SAMPLES = 1024  # of the superpixels, along a box
 _USUAL_FIT = 0.6  # the IoU of a window with the box of the segment nearest to it
 
 
@@ -100,17 +103,21 @@ class ShapeModel(nn.Module):
 
     @torch.no_grad()
     def forward(
-        self, images: Sequence[Tensor], threshold: float | None = None, limit: int | None = None
-    ) -> list[Found]:
+        self,
+        images: Sequence[Tensor],
+        threshold: float | None = None,
+        limit: int | None = None,
+        resolution: int | None = None,
+    ) -> list[MaskedFound]:
         """As `DPM.forward`, but without gradients, and with three more entries.
 
-        `masks` are (N, H, W) bool. `cell_masks` (N, h, w) are the cells that were scored, on grids whose boxes are
-        `grids` (N, 4).
+        `masks` are (N, H, W) bool, and are made when they are first read. `cell_masks` (N, h, w) are the cells that
+        were scored, on grids whose boxes are `grids` (N, 4).
         """
         thresholds = self.dpm.thresholds if threshold is None else torch.full_like(self.dpm.thresholds, threshold)
         results = []
         lowest = thresholds.clamp(max=self.rescoring.shortlist) if self.rescoring.applies else thresholds
-        searched = self.dpm.candidates(images, lowest, limit)
+        searched = self.dpm.candidates(images, lowest, limit, resolution=resolution)
         for image, candidates in zip(images, searched, strict=True):
             segments = self.segments_of(image)
             windows = self.propose(image, segments, candidates, limit)
@@ -124,15 +131,15 @@ class ShapeModel(nn.Module):
             shapes = shapes[order[kept]]
             windows = replace(shapes.windows, scores=scores[kept])
             found = {"boxes": windows.boxes, "scores": windows.scores, "labels": windows.labels}
-            found |= {"parts": windows.filter_boxes[:, 1:], "masks": self.pixel_masks(image, shapes)}
-            results.append(found | {"cell_masks": shapes.cell_masks, "grids": shapes.grids})
+            found |= {"parts": windows.filter_boxes[:, 1:], "cell_masks": shapes.cell_masks, "grids": shapes.grids}
+            results.append(MaskedFound(found, self.pixel_masks(image, shapes)))
         return results
 
     @torch.no_grad()
     def masks_in_boxes(self, image: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
         """The (N, H, W) masks of objects whose (N, 4) boxes and (N,) labels are known, in a (3, H, W) image."""
         windows = place_in_boxes(self.dpm, image, boxes, labels)
-        return self.pixel_masks(image, self.infer(image, self.segments_of(image), windows))
+        return self.pixel_masks(image, self.infer(image, self.segments_of(image), windows)).whole(self.dpm.device)
 
     def segments_of(self, image: Tensor) -> Callable[[], Segments]:
         """Computed at most once, and only if a window needs them."""
@@ -182,23 +189,32 @@ class ShapeModel(nn.Module):
         read = partial(groups.at, groups.numbers)
         return cell_covers(self.dpm.components[component], windows, read, self.grouping.groups)
 
-    def refined_masks(self, image: Tensor, windows: Windows, groups: Groups) -> Tensor:
-        """(N, H, W), from the density maps, the colours and the priors. Without priors they are blank."""
-        masks = windows.twins.new_zeros(len(windows), *groups.size)
-        for index, rows in windows.by_component() if self.priors else ():
+    def refined_masks(self, image: Tensor, windows: Windows, groups: Groups) -> CroppedMasks:
+        """From the density maps, the colours and the priors, which the model must have."""
+        crops: dict[int, Tensor] = {}
+        for index, rows in windows.by_component():
             frames = Frames.of(image.to(self.dpm.device), windows[rows], groups.of_boxes(rows), self.dpm.extractor)
-            masks[rows] = paste(refine(frames, self.priors[index]), windows[rows], groups.size)
+            crops.update(zip(rows.tolist(), paste(refine(frames, self.priors[index]), windows[rows]), strict=True))
+        return _in_boxes([crops[row] for row in range(len(windows))], windows, groups.size)
+
+    def pixel_masks(self, image: Tensor, shapes: Shapes) -> CroppedMasks:
+        """Each lies within its box. Where nothing is left of one, it is the whole box."""
+        masks = self.refined_masks(image, shapes.windows, shapes.groups) if self.priors else _chosen_groups(shapes)
+        for crop in masks.crops:
+            crop |= ~crop.any()
         return masks
 
-    def pixel_masks(self, image: Tensor, shapes: Shapes) -> Tensor:
-        """(N, H, W), each within its box. Where nothing is left of one, it is the whole box."""
-        windows, groups, priors = shapes.windows, shapes.groups, self.priors
-        masks = self.refined_masks(image, windows, groups)
-        for row, (rows, columns) in enumerate(windows.pixel_spans()):
-            inside = masks[row, rows, columns]
-            if not priors:
-                own, members = groups.of_boxes(slice(row, row + 1)), F.pad(shapes.chosen[row], (1, 0))
-                positions = lattice(windows.boxes[row, None], members[:1], (inside.shape[0], inside.shape[1]))
-                inside.copy_(members[own.at(own.numbers, *positions)[0]])
-            inside |= ~inside.any()
-        return masks
+
+def _chosen_groups(shapes: Shapes) -> CroppedMasks:
+    windows, crops = shapes.windows, []
+    for row, (rows, columns) in enumerate(windows.pixel_spans()):
+        groups, members = shapes.groups.of_boxes(slice(row, row + 1)), F.pad(shapes.chosen[row], (1, 0))
+        size = rows.stop - rows.start, columns.stop - columns.start
+        coarse = min(size[0], _MOST_SAMPLES), min(size[1], _MOST_SAMPLES)
+        samples = members[groups.at(groups.numbers, *lattice(windows.boxes[row, None], members[:1], coarse))]
+        crops.append(F.interpolate(samples[None].byte(), size, mode="nearest-exact")[0, 0].bool())
+    return _in_boxes(crops, windows, shapes.groups.size)
+
+
+def _in_boxes(crops: Sequence[Tensor], windows: Windows, size: tuple[int, int]) -> CroppedMasks:
+    return CroppedMasks(size, [(rows.start, columns.start) for rows, columns in windows.pixel_spans()], crops)

@@ -17,7 +17,7 @@ from dpm_torch.grouping.superpixels import colour_space, soft_colours
 from dpm_torch.models.masked import lattice
 from dpm_torch.models.windows import Windows
 from dpm_torch.ops.cropping import crop, grown
-from dpm_torch.ops.histograms import to_pixels
+from dpm_torch.ops.histograms import resized_pixels
 from dpm_torch.ops.resampling import resize
 from dpm_torch.rows import Rows
 
@@ -33,6 +33,7 @@ _BIAS, _FILL = 0.1, 4.0  # towards the object, and more so the more of its box t
 _TOKENS = 24  # along a frame's side
 _ALIKE, _CLASS_TOKENS = 2.0, 6.0  # weights: of the votes of like tokens, and of the class's filter
 _FILTER_FRAMES = 100
+_ENOUGH_PIXELS = 512  # along a box, to make its frame from
 _ROUNDS, _FRAMES_AT_ONCE = 3, 8
 
 
@@ -49,8 +50,8 @@ class Frames(Rows):
     @staticmethod
     def of(image: Tensor, windows: Windows, groups: Groups, extractor: Extractor) -> "Frames":
         boxes, twins = windows.boxes, windows.twins
-        regions = [crop(image, grown(box, (_MARGIN, _MARGIN))) for box in boxes.tolist()]
-        crops = torch.stack([resize(to_pixels(own), (SIDE, SIDE)) for own in regions])
+        regions = [_framed(image, box) for box in boxes.tolist()]
+        crops = torch.stack([resized_pixels(region, (SIDE, SIDE)) for region in regions])
         tokens = crops.new_zeros(len(crops), 0, _TOKENS, _TOKENS)
         if isinstance(extractor, Backbone):
             maps = (extractor.tokens(own, _TOKENS**2).maps.permute(2, 0, 1) for own in regions)
@@ -66,6 +67,14 @@ class Frames(Rows):
         positions = lattice(frames, twins, (SIDE, SIDE))
         within = groups.at(torch.ones_like(groups.density), *positions) > 0
         return Frames(crops.expand(-1, 3, -1, -1), groups.at(groups.density, *positions), within, parts, tokens)
+
+
+def _framed(image: Tensor, box: list[float]) -> Tensor:
+    """A box's pixels with its margins. Of a very large one, only every few rows and columns."""
+    x1, y1, x2, y2 = box
+    down, across = (max(int(side / _ENOUGH_PIXELS), 1) for side in (y2 - y1, x2 - x1))
+    thinned_box = x1 / across, y1 / down, x2 / across, y2 / down
+    return crop(image[:, ::down, ::across], grown(thinned_box, (_MARGIN, _MARGIN)))
 
 
 class ShapePrior(nn.Module):
@@ -183,10 +192,11 @@ def _tightened(odds: Tensor) -> Tensor:
     return odds + torch.maximum(*lifts)
 
 
-def paste(odds: Tensor, windows: Windows, size: tuple[int, int]) -> Tensor:
-    """The (N, H, W) masks of a photo, from `refine`'s result for its windows."""
-    masks = torch.zeros(len(windows), *size, dtype=torch.bool, device=odds.device)
+def paste(odds: Tensor, windows: Windows) -> list[Tensor]:
+    """From `refine`'s result, each window's mask over the pixels of its box."""
     odds = torch.where(windows.twins[:, None, None], odds.flip(2), odds)[_BOX]
-    for mask, own, (rows, columns) in zip(masks, odds, windows.pixel_spans(), strict=True):
-        mask[rows, columns] = F.interpolate(own[None, None], mask[rows, columns].shape, mode="bilinear")[0, 0] > 0
-    return masks
+    sizes = [(rows.stop - rows.start, columns.stop - columns.start) for rows, columns in windows.pixel_spans()]
+    return [
+        F.interpolate(frame[None, None], size, mode="bilinear")[0, 0] > 0
+        for frame, size in zip(odds, sizes, strict=True)
+    ]

@@ -24,6 +24,12 @@ def iou(a: Tensor, b: Tensor) -> Tensor:
     return shared / (area(a) + area(b) - shared)
 
 
+def overlap_with_truth(boxes: Tensor, truth: Tensor, crowds: Tensor) -> Tensor:
+    """The (N, M) overlaps of boxes with true ones, by COCO's rule: IoU, or for `crowds` a box's share within them."""
+    boxes = boxes[:, None]
+    return torch.where(crowds, intersection(boxes, truth) / area(boxes), iou(boxes, truth))
+
+
 def clip_boxes(boxes: Tensor, image_sizes: Tensor) -> Tensor:
     """Cut boxes to images of (..., 2) sizes (H, W). A box outside its image is left with no area."""
     limits = image_sizes.flip(-1).to(boxes)

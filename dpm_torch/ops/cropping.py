@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dpm_torch.ops.histograms import to_pixels
 from dpm_torch.ops.resampling import resize
 
 Region = tuple[int, int, int, int]  # a box of whole pixels, which may reach beyond its image
 
 _SIDE = 50  # samples along each side of the box
+_BLANK_SAMPLES, _BLANK_CELLS = 128, 16  # along a box
+_BLANK_BEND, _BLANK_GRAIN = 6, 12  # grey levels: between cells, and between neighbouring samples
 _FAINT = 0.1  # of the strongest edge
 
 
@@ -36,6 +39,25 @@ def crop(image: Tensor, region: Region) -> Tensor:
 def warp_box(image: Tensor, box: Sequence[float], margins: tuple[float, float], size: tuple[int, int]) -> Tensor:
     """The `grown` box of a (C, H, W) image, resized."""
     return resize(crop(image, grown(box, margins)), size)
+
+
+def is_blank(image: Tensor, box: Sequence[float] | None = None) -> bool:
+    """Whether a (C, H, W) image, or a box in it, holds nothing but an even or evenly shaded tone, and faint noise.
+
+    HOG cannot tell, since it takes contrast away.
+
+    >>> image = torch.linspace(0, 1, 200).expand(1, 100, 200).clone()
+    >>> image[:, 40:60, 20:50] = 1
+    >>> is_blank(image), is_blank(image, [100, 0, 200, 100])
+    (False, True)
+    """
+    region = image if box is None else crop(image, grown(box, (0, 0)))
+    down, across = (-(-side // _BLANK_SAMPLES) for side in region.shape[1:])
+    samples = to_pixels(region[:, ::down, ::across])
+    cells = F.adaptive_avg_pool2d(samples, _BLANK_CELLS)
+    if any(cells.diff(2, axis).abs().max() >= _BLANK_BEND for axis in (1, 2)):
+        return False
+    return not any(samples.diff(1, axis).abs().mean() >= _BLANK_GRAIN for axis in (1, 2))
 
 
 def recrop(image: Tensor, box: Tensor, energy: float = 0.999) -> Tensor:

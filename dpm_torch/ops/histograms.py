@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpm_torch.ops.resampling import Mixing, Size, Taps, round_half_up
+from dpm_torch.ops.resampling import Mixing, Size, Taps, resize, round_half_up
 from dpm_torch.ops.tuning import Kernel
 
 Cell = tuple[float, float]  # (height, width) in pixels
@@ -137,6 +137,11 @@ def to_pixels(images: Tensor) -> Tensor:
     if not images.is_floating_point():
         raise ValueError(f"images must be uint8, or float in 0..1, not {images.dtype}")
     return images.float() * 255
+
+
+def resized_pixels(images: Tensor, size: Size) -> Tensor:
+    """`to_pixels`, at another size. A large uint8 image is never held whole as floats."""
+    return resize(images if images.dtype == torch.uint8 else to_pixels(images), size)
 
 
 def hog_of_pixels(pixels: Tensor, cell: Cell, keep_border: bool = False) -> Tensor:

@@ -13,6 +13,8 @@ from torch.nn import functional as F
 Size = tuple[int, int]  # (height, width)
 Taps = tuple[np.ndarray, np.ndarray]  # the (h, taps) rows that make up each new row, and their weights
 
+_LARGE, _STRIP = 8_000_000, 2_000_000  # values: the rows of a larger image are shrunk a strip of columns at a time
+
 
 class Job(NamedTuple):
     """An image to resize: its place in a batch, how much of that it fills, and its new size."""
@@ -114,5 +116,12 @@ def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
         raise ValueError(f"cannot resize a tensor of shape {tuple(images.shape)} to {size}")
     if images.shape[-2:] == size:
         return images.float()
+    if images.numel() > _LARGE and images.shape[-2] > size[0]:  # its floats would take 4 bytes a value
+        strips = images.tensor_split(min(images.numel() // _STRIP, images.shape[-1]), dim=-1)
+        images = torch.cat([_resize_at_once(strip, (size[0], strip.shape[-1])) for strip in strips], -1)
+    return _resize_at_once(images, size)
+
+
+def _resize_at_once(images: Tensor, size: Size) -> Tensor:
     job = Job(0, (images.shape[-2], images.shape[-1]), (size[0], size[1]))
     return resize_each(images.float().reshape(1, -1, *job.size), [job]).view(*images.shape[:-2], *size)

@@ -68,8 +68,8 @@ class Judge:
 
     def add_boxes(self, sample: Sample, name: str, scores: Tensor, boxes: Tensor, *pose: bool) -> Tensor:
         """Judge a class's detections in a photo, which come best first. `pose` is for `_truth`."""
-        truth, ignored = _truth(sample.instances or (), name, *pose)
-        self.add(name, scores.cpu(), outcomes := match(boxes.cpu(), truth, ignored), ignored)
+        truth, ignored, crowds = _truth(sample.instances or (), name, *pose)
+        self.add(name, scores.cpu(), outcomes := match(boxes.cpu(), truth, ignored, crowds), ignored)
         return outcomes
 
     def rankings(self) -> dict[str, Ranking]:
@@ -103,9 +103,10 @@ def evaluate_detections(model: DPM, dataset: Dataset, classes: Sequence[str]) ->
 
 def _truth(
     instances: Sequence[Instance], label: str, posed: bool = False, strict: bool = False
-) -> tuple[Tensor, Tensor]:
-    """A label's (M, 4) boxes, and which of them to ignore. A pose ignores truncated objects, as training does."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A label's (M, 4) boxes, which to ignore and which are crowds. A pose ignores truncated ones, as training does."""
     kind, pose = split_pose(label) if posed else (label, None)
     own = [i for i in instances if i.name == kind and (i.pose == pose or i.difficult or not strict)]
     ignored = [i.difficult or (posed and (i.truncated or i.pose != pose)) for i in own]
-    return torch.tensor([i.box for i in own]).view(-1, 4), torch.tensor(ignored, dtype=torch.bool)
+    crowds = torch.tensor([i.crowd for i in own], dtype=torch.bool)
+    return torch.tensor([i.box for i in own]).view(-1, 4), torch.tensor(ignored, dtype=torch.bool), crowds

@@ -30,7 +30,7 @@ class DetectorSettings:
 
     name: str
     components: int
-    mirrored: bool
+    mirrored: bool | None
     parts: int
     part_size: int
     cell_size: int

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from dpm_torch.data.images import read_image, upright_size
 from dpm_torch.errors import require
 from dpm_torch.features.backbones import Backbone
 from dpm_torch.features.extractors import Extractor
-from dpm_torch.features.layouts import LevelPlan, Size, SlidingLayout
+from dpm_torch.features.layouts import MAX_ENLARGEMENT, LevelPlan, Size, SlidingLayout
 from dpm_torch.features.pyramid import ImageLevels, Level, fill_levels
 from dpm_torch.features.store import Store, in_half_precision, pyramid_bytes
 from dpm_torch.models.component import Component
@@ -25,7 +26,8 @@ from dpm_torch.ops.cropping import Region
 from dpm_torch.tasks.detector_settings import DetectorSettings
 from dpm_torch.tasks.run import Run
 from dpm_torch.training.calibration import calibrate
-from dpm_torch.training.mining import Positive, Problem
+from dpm_torch.training.mining import Objects, Positive, Problem
+from dpm_torch.training.scales import fitted_layout
 from dpm_torch.training.targets import Cutout, Target, cut_out, warped_features
 from dpm_torch.training.tokens import fit_projection
 from dpm_torch.training.whitening import Background, Whitener
@@ -41,8 +43,8 @@ class Photos:
     """I training photos."""
 
     paths: Sequence[Path]
-    negatives: Tensor  # (I, K) bool: the classes that each is mined for
-    objects: Mapping[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # see `Problem`
+    negatives: Tensor  # (I, K, 2) bool: the classes that each is mined for, with their plain views and their twins
+    objects: Mapping[int, Objects] = field(default_factory=dict)
 
     def around(self, targets: Sequence[Target]) -> "Photos":
         """Also mine the targets' own photos, away from their boxes."""
@@ -51,10 +53,22 @@ class Photos:
             negatives[target.photo, target.label] = True
             boxes.setdefault(target.photo, []).append(target)
         objects = {
-            photo: (torch.tensor([t.label for t in own]), torch.tensor([t.box for t in own], dtype=torch.float))
+            photo: Objects(
+                torch.tensor([t.label for t in own]),
+                torch.tensor([t.box for t in own], dtype=torch.float),
+                torch.zeros(len(own), dtype=torch.bool),
+            )
             for photo, own in boxes.items()
         }
         return Photos(self.paths, negatives, objects | dict(self.objects))
+
+
+class _Group(NamedTuple):
+    """The boxes from which one component starts."""
+
+    label: int
+    targets: list[int]
+    root: Size
 
 
 class DetectorTrainer:
@@ -66,7 +80,7 @@ class DetectorTrainer:
         self.read = functools.lru_cache(1)(lambda photo: read_image(photos.paths[photo]).to(run.device))
         self.has_trained = False
         self.negative_store = Store(_NEGATIVE_BYTES, pyramid_bytes)
-        self.negative_order = self._order(photos.negatives)
+        self.negative_order = self._order(photos.negatives.any(2))
 
     def _order(self, wanted: Tensor) -> list[int]:
         """The photos with any of (I, K) `wanted`, at random; but even a class with few of them meets those early."""
@@ -78,49 +92,59 @@ class DetectorTrainer:
         """What is mined, and in which order."""
         if not settings.mine_positives:
             return self.photos, self.negative_order[: settings.negative_photos]
-        shown = torch.zeros_like(self.photos.negatives)
+        shown = torch.zeros_like(self.photos.negatives[..., 0])
         shown[[target.photo for target in targets], [target.label for target in targets]] = True
         own = iter(self._order(shown))
         turns = itertools.chain(*itertools.zip_longest(own, own, self.negative_order))
         pool = [photo for photo in dict.fromkeys(turns) if photo is not None]
         return self.photos.around(targets), pool[: settings.negative_photos]
 
-    def _background(self, cell_size: int) -> Background:
+    def _background(self, layout: SlidingLayout) -> Background:
         """From three octaves of some negatives, and their mirror images."""
-        maps = []
+        maps, octaves = (
+            [],
+            SlidingLayout(1, layout.cell_size, resolution=500 * layout.enlargement, enlargement=layout.enlargement),
+        )
         for image in map(self.read, self.negative_order[:_BACKGROUND_PHOTOS]):
-            plans = SlidingLayout(1, cell_size, resolution=500).plan((image.shape[1], image.shape[2]))
+            plans = octaves.plan((image.shape[1], image.shape[2]))
             maps += self.extractor(image, [plan.roots for plan in plans[:3] if min(plan.roots.shape) > 0])
         require(maps, "the negative photos are too small to learn from")
         return Background(maps + [self.extractor.mirror(own) for own in maps])
 
     @torch.no_grad()
     def train(
-        self, targets: Sequence[Target], settings: DetectorSettings, title: str = "", rule: PlacementRule | None = None
+        self,
+        targets: Sequence[Target],
+        mirrored: Sequence[bool],
+        settings: DetectorSettings,
+        title: str = "",
+        rule: PlacementRule | None = None,
     ) -> DPM:
         """Roots from warped boxes, then roots that move, then parts, then box prediction and thresholds.
 
-        A `rule` restricts every window. The boxes, which should then be whole photos, only give the start.
+        The classes that are `mirrored` get twins. A `rule` restricts every window. The boxes, which should then be
+        whole photos, only give the start.
         """
         if isinstance(self.extractor, Backbone) and not self.has_trained:
             examples = [(target.photo, target.label, target.box) for target in targets]
             fit_projection(self.extractor, self.read, len(self.photos.paths), examples, self.run.team)
         self.has_trained = True
-        components, warped = self._start(targets, settings, mean_aspect=rule is not None)
+        groups = self._aspect_groups(targets, settings, mean_aspect=rule is not None)
+        detection = self._layout(targets, groups, settings, title)
+        components, warped = self._start(targets, groups, mirrored, detection, settings.padding)
         roots = [
             [(c.root.shape[0], c.root.shape[1]) for c in components if c.label == k] for k in range(len(self.classes))
         ]
-        cutouts, cut_levels = self._cutouts(targets, roots, settings)
+        cutouts, cut_levels = self._cutouts(targets, roots, detection, settings)
         usable = Counter(target.label for target, cutout in zip(targets, cutouts, strict=True) if cutout.plans)
         if len(usable) < len(self.classes):  # fail before the long work
             self._report(targets, [usable[label] for label in range(len(self.classes))], settings, title)
-        count, layout = len(self.photos.paths), settings.layout(settings.levels_per_octave.mining)
+        count, layout = len(self.photos.paths), replace(detection, levels_per_octave=settings.levels_per_octave.mining)
         photos, pool = self._pool(targets, settings)
         supply = itertools.cycle(pool)
 
         def trained(stage: str, positives: list[Positive], levels: Callable[[int], ImageLevels]) -> tuple[DPM, Problem]:
             """The trainer's images are the photos, and then one for each target."""
-            detection = settings.layout(settings.levels_per_octave.detection)
             dpm = DPM(self.classes, components, self.extractor, detection, rule or PlacementRule(), settings.radius)
             self.run.prepare(dpm)
             # Mining needs many steps to settle, so a round that asks for more photos than there are is repeated.
@@ -141,7 +165,10 @@ class DetectorTrainer:
             return dpm, problem
 
         rounds, near_box = vars(settings.rounds), PlacementRule(min_box_overlap=settings.min_overlap)
-        grouped = [Positive(count + n, t.label, warped[n][0], cutouts[n].box, t.twin) for n, t in enumerate(targets)]
+        grouped = [
+            Positive(count + number, target.label, component, cutout.box, target.twin, cutout.within(target.true_box))
+            for number, (target, cutout, (component, _)) in enumerate(zip(targets, cutouts, warped, strict=True))
+        ]
         trained("warped", grouped, lambda number: _as_image(warped[number][1]))
         grouped = [positive for positive, cutout in zip(grouped, cutouts, strict=True) if cutout.plans]
         trained("grouped", grouped, cut_levels)
@@ -162,51 +189,83 @@ class DetectorTrainer:
         why = f"too small or too thin for any window to overlap them by {settings.min_overlap:.0%}"
         for label, name in enumerate(self.classes):
             boxes = sum(target.label == label for target in targets)
-            require(used[label], f"all {boxes:,} boxes of {name} are {why}. A root is about 60 pixels across.")
+            limit = f"A root is about 60 pixels across, and photos are enlarged at most {MAX_ENLARGEMENT} times."
+            require(used[label], f"all {boxes:,} boxes of {name} are {why}. {limit}")
             if used[label] < boxes:
                 print(f"{title}{name}: {boxes - used[label]:,} of {boxes:,} boxes were not used, being {why}")
 
-    def _start(
-        self, targets: Sequence[Target], settings: DetectorSettings, mean_aspect: bool
-    ) -> tuple[list[Component], list[tuple[int, Tensor]]]:
-        """A root for each class and aspect group; and each target's component, with its features warped to that."""
-        groups: list[tuple[int, list[int], Size]] = []
+    def _aspect_groups(self, targets: Sequence[Target], settings: DetectorSettings, mean_aspect: bool) -> list[_Group]:
+        """Each class's boxes, in a group for each of its components."""
+        groups, least_side = [], -(-settings.part_size // 2)
         for label in range(len(self.classes)):
-            own = torch.tensor([number for number, target in enumerate(targets) if target.label == label])
-            boxes = torch.tensor([targets[number].box for number in own], dtype=torch.float)
+            numbers = torch.tensor([number for number, target in enumerate(targets) if target.label == label])
+            boxes = torch.tensor([targets[number].box for number in numbers], dtype=torch.float)
             for rows in aspect_groups(boxes, min(settings.components, max(len(boxes) // _MIN_GROUP, 1))):
-                sides = root_size(boxes[rows], settings.cell_size, mean_aspect)
-                height, width = (max(side, -(-settings.part_size // 2)) for side in sides)
-                groups.append((label, own[rows].tolist(), (height, width)))
+                root = root_size(boxes[rows], settings.cell_size, mean_aspect, least_side)
+                groups.append(_Group(label, numbers[rows].tolist(), root))
+        return groups
+
+    def _layout(
+        self, targets: Sequence[Target], groups: Sequence[_Group], settings: DetectorSettings, title: str
+    ) -> SlidingLayout:
+        """The detector's levels, fitted to its boxes."""
+        asked = settings.layout(settings.levels_per_octave.detection)
+        members = [targets[number] for group in groups for number in group.targets]
+        roots = [group.root for group in groups for _ in group.targets]
+        layout = fitted_layout(asked, members, roots, [upright_size(self.photos.paths[t.photo]) for t in members])
+        if layout.enlargement > 1:
+            print(f"{title}the boxes are small, so the model enlarges photos up to {layout.enlargement} times")
+        if layout.resolution != asked.resolution:
+            print(
+                f"{title}to find its smaller boxes, the model searches photos up to {layout.resolution:,} pixels long"
+            )
+        return layout
+
+    def _start(
+        self,
+        targets: Sequence[Target],
+        groups: Sequence[_Group],
+        mirrored: Sequence[bool],
+        layout: SlidingLayout,
+        padding: int,
+    ) -> tuple[list[Component], list[tuple[int, Tensor]]]:
+        """A root for each group; and each target's component, with its features warped to that."""
         group_of = {number: index for index, (_, numbers, _) in enumerate(groups) for number in numbers}
 
         def warp(number: int) -> tuple[int, Tensor]:
-            (photo, _, box, _), index = targets[number], group_of[number]
-            return index, warped_features(self.read(photo), box, groups[index][2], self.extractor).half()
+            target, index = targets[number], group_of[number]
+            return index, warped_features(
+                self.read(target.photo), target.box, groups[index].root, self.extractor
+            ).half()
 
         warped = self.run.team.map(warp, range(len(targets)), "warping", "boxes")
         components = []
-        whitener_for = functools.lru_cache(8)(functools.partial(Whitener, self._background(settings.cell_size)))
+        whitener_for = functools.lru_cache(8)(functools.partial(Whitener, self._background(layout)))
         for label, numbers, size in groups:
             windows = torch.stack([warped[number][1] for number in numbers]).float()
-            if settings.mirrored:
-                mirrored, twins = self.extractor.mirror(windows), [targets[number].twin for number in numbers]
-                swap = left_right_clusters(windows, mirrored, self.generator) if None in twins else torch.tensor(twins)
-                windows[swap] = mirrored[swap]
+            if mirrored[label]:
+                flipped, twins = self.extractor.mirror(windows), [targets[number].twin for number in numbers]
+                swap = left_right_clusters(windows, flipped, self.generator) if None in twins else torch.tensor(twins)
+                windows[swap] = flipped[swap]
             root, offset = whitener_for(size).detector(windows)
-            padding = settings.padding, settings.padding
-            components.append(Component(root, offsets=offset, label=label, mirrored=settings.mirrored, padding=padding))
+            components.append(
+                Component(root, offsets=offset, label=label, mirrored=mirrored[label], padding=(padding, padding))
+            )
         return components, warped
 
     def _cutouts(
-        self, targets: Sequence[Target], roots: Sequence[Sequence[Size]], settings: DetectorSettings
+        self,
+        targets: Sequence[Target],
+        roots: Sequence[Sequence[Size]],
+        layout: SlidingLayout,
+        settings: DetectorSettings,
     ) -> tuple[list[Cutout], Callable[[int], ImageLevels]]:
         """Where each target's root may lie, and a source of the features there."""
-        layout = replace(settings.layout(settings.levels_per_octave.relabelling), resolution=None)
+        layout = replace(layout, levels_per_octave=settings.levels_per_octave.relabelling, resolution=None)
         store = Store(_POSITIVE_BYTES, pyramid_bytes)
         cutouts = [
             cut_out(upright_size(self.photos.paths[photo]), box, roots[label], layout, settings.min_overlap)
-            for photo, label, box, _ in targets
+            for photo, label, box, *_ in targets
         ]
 
         def levels(number: int) -> ImageLevels:

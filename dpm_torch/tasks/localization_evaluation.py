@@ -1,5 +1,6 @@
 """A localizer's results: its boxes, Pandey and Lazebnik's Tables 4 and 5, and pictures."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,6 @@ from dpm_torch.viz.tables import percent_table
 # The paper's last figure, by data set and number of models.
 _PUBLISHED = {("pascal07_6x2", 12): 0.6105, ("pascal07_all", 42): 0.3031, ("pascal07_all", 14): 0.2998}
 _PICTURES, _SHEETS, _TILE = 24, 25, 160  # photos on a sheet, the most sheets of one label, and a photo's pixels
-_NO_SCORE = -1000.0  # stands for -inf, which JSON lacks
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,10 @@ class LocalizationResults:
         """Each label's (stages, 2) CorLoc, before and after cropping. Empty if the set has no boxes."""
         verdicts: dict[str, list[Tensor]] = {}
         for sample, located in zip(self.dataset.train, self.located, strict=True):
-            for column, label in enumerate(sample.labels if sample.instances else ()):
+            for column, label in enumerate(sample.labels if _has_truth(sample) else ()):
                 boxes = torch.stack([located.boxes[:, column], located.cropped[:, column]], 1)
-                verdicts.setdefault(label, []).append(is_localized(boxes, _truth(sample, label)))
+                was_found = located.scores[:, column, None].isfinite()
+                verdicts.setdefault(label, []).append(is_localized(boxes, _truth(sample, label)) & was_found)
         return {label: torch.stack(verdicts[label]).double().mean(0) for label in sorted(verdicts)}
 
     def metrics(self) -> dict[str, float]:
@@ -48,6 +49,8 @@ class LocalizationResults:
         subject = "; ".join([f"{self.dataset.name}: {len(self.dataset.train):,} photos", *self.dataset.notes])
         if not (rates := self.rates()):
             return f"{subject}; it has no true boxes to score ours by"
+        if count := sum(sample.model_labelled for sample in self.dataset.train):
+            subject += f"; {count:,} of them are model-labelled, and are left out"
         means = torch.stack(list(rates.values())).mean(0).tolist()
         rows = {_stage_name(stage): own for stage, own in enumerate(means)}
         if published := _PUBLISHED.get((self.dataset.name, len(rates))):
@@ -63,25 +66,33 @@ class LocalizationResults:
         )
 
     def boxes(self, model: Localizer, most: int) -> list[Detections]:
-        """The last stage's cropped boxes, up to `most` of each label, numbered among the data set's classes."""
+        """The last stage's cropped boxes, up to `most` of each label, numbered among the data set's classes.
+
+        A label that was not found has none.
+        """
         numbers, photos = {name: label for label, name in enumerate(self.dataset.classes)}, []
         pairs = list(zip(self.dataset.train, self.located, strict=True))
         for sample, located in progress(pairs, "further instances") if most > 1 else pairs:
-            found, names = {"boxes": located.cropped[-1], "scores": located.scores[-1]}, list(sample.labels)
-            if most > 1:
-                found = model.instances(read_image(sample.path), list(map(model.classes.index, names)), most, located)
+            was_found = located.scores[-1].isfinite()
+            found = {"boxes": located.cropped[-1, was_found], "scores": located.scores[-1, was_found]}
+            names = list(itertools.compress(sample.labels, was_found.tolist()))
+            if most > 1 and names:
+                labels = list(map(model.classes.index, sample.labels))
+                found = model.instances(read_image(sample.path), labels, most, located)
                 names = [model.classes[label] for label in found["labels"]]
-            found |= {
-                "scores": found["scores"].clamp(min=_NO_SCORE),
-                "labels": torch.tensor([numbers[n] for n in names]),
-            }
-            if sample.instances:
+            found["labels"] = torch.tensor([numbers[name] for name in names], dtype=torch.long)
+            if _has_truth(sample):
                 hits = [
                     is_localized(box, _truth(sample, name)) for box, name in zip(found["boxes"], names, strict=True)
                 ]
-                found["wrong"] = ~torch.stack(hits)
+                found["wrong"] = ~torch.tensor(hits, dtype=torch.bool)
             photos.append(Detections(sample.path, sample.file_name, located.size, found))
         return photos
+
+    def misses(self) -> list[str]:
+        """The names of the photos in which a label was not found."""
+        pairs = zip(self.dataset.train, self.located, strict=True)
+        return [sample.file_name for sample, located in pairs if located.scores[-1].isinf().any()]
 
     def log(self, writer: SummaryWriter) -> None:
         """Sheets of each label's photos, with a step for each stage."""
@@ -101,8 +112,13 @@ class LocalizationResults:
         return draw_boxes(image, stages, Path(sample.file_name).name, _TILE)
 
 
+def _has_truth(sample: Sample) -> bool:
+    return bool(sample.instances) and not sample.model_labelled
+
+
 def _truth(sample: Sample, label: str) -> Tensor:
-    return torch.tensor([i.box for i in sample.instances or () if i.name in (label, split_pose(label)[0])]).view(-1, 4)
+    names = label, split_pose(label)[0]
+    return torch.tensor([i.box for i in sample.instances or () if i.name in names and not i.crowd]).view(-1, 4)
 
 
 def _stage_name(stage: int) -> str:

@@ -8,15 +8,16 @@ from torch.utils.tensorboard import SummaryWriter
 
 from dpm_torch.cache import Cache
 from dpm_torch.models.dpm import DPM
+from dpm_torch.storage.run_folder import RunFolder
 from dpm_torch.training.callbacks import RoundProgress, RoundRecorder
 from dpm_torch.training.checkpoints import Checkpoint
 from dpm_torch.training.latent_svm import LatentSVM, fit
 from dpm_torch.training.mining import Problem
 from dpm_torch.training.settings import SVMSettings
 from dpm_torch.training.team import Team
+from dpm_torch.viz.board import Board
 from dpm_torch.viz.filters import draw_class
 
-CHECKPOINT = "checkpoint.safetensors"
 RESUME = "resume"  # the folder of an unfinished training's state
 
 
@@ -25,8 +26,9 @@ class Run:
     """Where a job writes, and how it computes."""
 
     folder: Path
+    files: RunFolder | None  # the same folder, for the process that writes the results
     cache: Cache
-    writer: SummaryWriter
+    board: Board
     device: torch.device
     compiled: bool
     seed: int
@@ -46,11 +48,15 @@ class Run:
         checkpoint.restore(svm)
         if svm.round:
             print(f"{stage}: resumed after round {svm.round}", flush=True)
-        recorder = RoundRecorder(stage, sum(self.rounds), self.writer, self.folder / CHECKPOINT)
-        fit(svm, [RoundProgress(stage), *[recorder] * self.team.leads, checkpoint])
+        recorders = [RoundRecorder(stage, sum(self.rounds), self.board, self.files)] if self.files else []
+        fit(svm, [RoundProgress(stage), *recorders, checkpoint])
         self.rounds.append(svm.round)
 
     def log_weights(self, dpm: DPM, step: int = 0) -> None:
         """A picture for each class."""
-        for label, name in enumerate(dpm.classes):
-            self.writer.add_image(f"weights/{name}", draw_class(dpm, label), step)
+
+        def log(writer: SummaryWriter) -> None:
+            for label, name in enumerate(dpm.classes):
+                writer.add_image(f"weights/{name}", draw_class(dpm, label), step)
+
+        self.board.log(log)

@@ -27,6 +27,7 @@ from dpm_torch.models.scene import SceneClassifier
 from dpm_torch.tasks.run import Run
 from dpm_torch.training.baselines import fit_kernel_svm, fit_probe, k_means
 from dpm_torch.training.mining import Positive, Problem
+from dpm_torch.training.mirrors import describe_mirrors, find_mirrors
 from dpm_torch.training.settings import SVMSettings
 from dpm_torch.training.tokens import fit_projection
 
@@ -59,7 +60,7 @@ class SceneSettings:
     min_overlap: float
     fixed_root: bool
     resolution: int
-    mirror_photos: bool
+    mirror_photos: bool | None
     scale_bands: int
     rounds: Rounds
     svm: SVMSettings
@@ -76,6 +77,24 @@ class SceneSettings:
         require(set(self.baselines) <= set(DESCRIPTORS), f"task.baselines must be among {', '.join(DESCRIPTORS)}")
 
 
+@dataclass(frozen=True)
+class _Photos:
+    """I training photos. The examples are those, and then the mirror images that have a label."""
+
+    paths: list[Path]
+    labels: Tensor  # (I,)
+    mirrored_labels: Tensor  # (I,): that of each one's mirror image, or -1
+
+    @property
+    def mirrored(self) -> list[int]:
+        """The photos whose mirror images are examples."""
+        return (self.mirrored_labels >= 0).nonzero()[:, 0].tolist()
+
+    @property
+    def example_labels(self) -> Tensor:
+        return torch.cat([self.labels, self.mirrored_labels[self.mirrored]])
+
+
 @torch.no_grad()
 def train_scenes(samples: Sequence[Sample], settings: SceneSettings, extractor: Extractor, run: Run) -> SceneClassifier:
     """The DPM and the baselines, one-vs-all over the samples' classes."""
@@ -87,13 +106,14 @@ def train_scenes(samples: Sequence[Sample], settings: SceneSettings, extractor: 
     require("probe" not in settings.baselines or isinstance(extractor, Backbone), needs)
     paths = [sample.path for sample in samples]
     labels = torch.tensor([classes.index(sample.label) for sample in samples])
+    photos = _Photos(paths, labels, _mirrored_labels(paths, labels, classes, settings.mirror_photos, run))
 
     vocabulary = _learn_vocabulary(paths, settings.words, run) if "sp" in settings.baselines else torch.zeros(0, 128)
     pretrained, extractor = isinstance(extractor, Backbone), extractor.to(run.device)
     start = ["probe" if pretrained else "gist"] * (settings.components > 1)  # the descriptor that is clustered
     names = dict.fromkeys([*settings.baselines, *start])
-    descriptors = _describe(paths, names, vocabulary, extractor, settings.mirror_photos, run) if names else {}
-    truth = labels.repeat(1 + settings.mirror_photos)
+    descriptors = _describe(photos, names, vocabulary, extractor, run) if names else {}
+    truth = photos.example_labels
 
     def fitted(name: str) -> nn.Module:
         own = descriptors[name]
@@ -102,17 +122,29 @@ def train_scenes(samples: Sequence[Sample], settings: SceneSettings, extractor: 
     baselines = dict(
         zip(settings.baselines, run.team.map(fitted, settings.baselines, "baselines", "fits"), strict=True)
     )
-    owners, starts = list(range(len(classes))), labels.tolist()
-    if start:  # a photo and its mirror image start together
-        means = descriptors[start[0]].unflatten(0, (-1, len(paths))).mean(0)
-        owners, starts = run.team.gather(_cluster(means, labels, settings.components, run.seed))[0]
+    owners, starts = list(range(len(classes))), truth.tolist()
+    if start:
+        owners, starts = run.team.gather(_cluster(descriptors[start[0]], photos, settings.components, run.seed))[0]
     descriptors.clear()
     if isinstance(extractor, Backbone):
         read = functools.lru_cache(1)(lambda photo: read_image(paths[photo]))
         fit_projection(extractor, read, len(paths), [(n, k, None) for n, k in enumerate(labels.tolist())], run.team)
-    dpm = _train_dpm(_Photos(paths, labels, starts), classes, owners, settings, extractor, run)
+    dpm = _train_dpm(photos, starts, classes, owners, settings, extractor, run)
     trained_on = fingerprints(samples)
     return SceneClassifier(dpm, baselines, vocabulary, trained_on).to(run.device)
+
+
+def _mirrored_labels(paths: list[Path], labels: Tensor, classes: list[str], mirror: bool | None, run: Run) -> Tensor:
+    """The label of each photo's mirror image, or -1. Unless `mirror` says, the photos decide."""
+    if mirror is not None:
+        return labels if mirror else torch.full_like(labels, -1)
+    examples = {
+        name: [(photo, None) for photo in (labels == label).nonzero()[:, 0].tolist()]
+        for label, name in enumerate(classes)
+    }
+    mirrors = find_mirrors(examples, lambda photo: read_image(paths[photo]), run.team)
+    print(describe_mirrors(mirrors, "task.mirror_photos"), flush=True)
+    return torch.tensor([-1 if (image := mirrors[name]) is None else classes.index(image) for name in classes])[labels]
 
 
 def _learn_vocabulary(paths: list[Path], words: int, run: Run) -> Tensor:
@@ -128,38 +160,50 @@ def _learn_vocabulary(paths: list[Path], words: int, run: Run) -> Tensor:
 
 
 def _describe(
-    paths: list[Path], names: Collection[str], vocabulary: Tensor, extractor: Extractor, mirror: bool, run: Run
+    photos: _Photos, names: Collection[str], vocabulary: Tensor, extractor: Extractor, run: Run
 ) -> dict[str, Tensor]:
-    """The descriptors of the photos, followed with `mirror` by those of their mirror images."""
+    """The examples' descriptors."""
 
-    def described(path: Path) -> list[dict[str, Tensor]]:
-        image = read_image(path).to(run.device)
-        return [describe(image.flip(-1) if side else image, names, vocabulary, extractor) for side in range(1 + mirror)]
+    def described(photo: int) -> list[dict[str, Tensor]]:
+        image = read_image(photos.paths[photo]).to(run.device)
+        sides = [image, image.flip(-1)] if photos.mirrored_labels[photo] >= 0 else [image]
+        return [describe(side, names, vocabulary, extractor) for side in sides]
 
-    rows = run.team.map(described, paths, "describing")
-    return {name: torch.stack([row[side].pop(name) for side in range(1 + mirror) for row in rows]) for name in names}
+    rows = run.team.map(described, range(len(photos.paths)), "describing")
+    examples = [row[0] for row in rows] + [rows[photo][1] for photo in photos.mirrored]
+    return {name: torch.stack([example.pop(name) for example in examples]) for name in names}
 
 
-def _cluster(descriptors: Tensor, labels: Tensor, count: int, seed: int) -> tuple[list[int], list[int]]:
-    """Split each class. Returns the class of each component, and the component that each photo starts in."""
+def _cluster(descriptors: Tensor, photos: _Photos, count: int, seed: int) -> tuple[list[int], list[int]]:
+    """Split each class. Returns the class of each component, and the component that each example starts in.
+
+    A photo and its mirror image start together, if they are of one class.
+    """
+    labels = photos.example_labels
+    examples = torch.arange(len(labels))
+    originals = torch.tensor([*range(len(photos.paths)), *photos.mirrored])
+    leaders = torch.where(labels[originals] == labels, originals, examples)
+    follows = leaders != examples
+    descriptors = descriptors.clone()
+    descriptors[leaders[follows]] = (descriptors[leaders[follows]] + descriptors[follows]) / 2
     owners: list[int] = []
     starts = torch.zeros_like(labels)
     for label in labels.unique().tolist():
-        centres, clusters = k_means(descriptors[labels == label], count, seed, restarts=5)
-        starts[labels == label] = len(owners) + clusters
+        members = (labels == label) & ~follows
+        centres, clusters = k_means(descriptors[members], count, seed, restarts=5)
+        starts[members] = len(owners) + clusters
         owners += [label] * len(centres)
-    return owners, starts.tolist()
-
-
-@dataclass(frozen=True)
-class _Photos:
-    paths: list[Path]
-    labels: Tensor
-    starts: list[int]  # the component that each starts in
+    return owners, starts[leaders].tolist()
 
 
 def _train_dpm(
-    photos: _Photos, classes: list[str], owners: list[int], settings: SceneSettings, extractor: Extractor, run: Run
+    photos: _Photos,
+    starts: list[int],
+    classes: list[str],
+    owners: list[int],
+    settings: SceneSettings,
+    extractor: Extractor,
+    run: Run,
 ) -> DPM:
     """Section 3.1: a linear SVM on whole images, then roots that move, then parts."""
     cover = 1.0 if settings.fixed_root else settings.min_overlap
@@ -170,7 +214,7 @@ def _train_dpm(
         dpm = run.prepare(DPM(classes, components, extractor, layout, rule, settings.radius))
         cache = PyramidCache(run.cache, extractor, levels, read_image, run.compiled)
         bands = 1 if levels.whole_image or settings.fixed_root else settings.scale_bands
-        problem = _problem(photos, cache, rule, settings.mirror_photos, bands, pinned=levels.whole_image)
+        problem = _problem(photos, cache, rule, bands, starts if levels.whole_image else None)
         svm = replace(settings.svm, positive_weight=settings.svm.positive_weight / bands)
         run.fit(dpm, problem, svm, stage, rounds)
         return dpm
@@ -189,19 +233,21 @@ def _train_dpm(
 
 
 def _problem(
-    photos: _Photos, cache: PyramidCache, rule: PlacementRule, mirror: bool, bands: int, pinned: bool
+    photos: _Photos, cache: PyramidCache, rule: PlacementRule, bands: int, starts: list[int] | None
 ) -> Problem:
-    """Each photo is a positive of its class and a negative of the others; `pinned` to its starting component.
+    """Each example is a positive of its class and a negative of the others; pinned to its component in any `starts`.
 
-    With `mirror`, so is its mirror image, and the rounds mine the two by turns. A positive gives one example in each
-    of `bands` bands of its pyramid's levels: left free, it would keep for good the scale that it was first learned at.
+    The rounds mine a photo and its mirror image by turns. A positive gives one example in each of `bands` bands of its
+    pyramid's levels: left free, it would keep for good the scale that it was first learned at.
     """
-    count, sides = len(photos.paths), range(1 + mirror)
-    # What the trainer sees as images: (photo, mirrored, band). The first ones have all levels, and are the negatives.
-    images = [(photo, side, band) for band in (None, *range(bands)) for side in sides for photo in range(count)]
+    count, labels = len(photos.paths), photos.example_labels
+    originals = [*range(count), *photos.mirrored]
+    # What the trainer sees as images: (example, band). The first ones have all levels, and are the negatives.
+    images = [(example, band) for band in (None, *range(bands)) for example in range(len(labels))]
 
     def levels(image: int) -> ImageLevels:
-        photo, mirrored, band = images[image]
+        example, band = images[image]
+        photo, mirrored = originals[example], example >= count
         size, own = cache[photos.paths[photo]]
         if band is not None:
             first = band * len(own) // bands
@@ -211,12 +257,13 @@ def _problem(
             own = [level._replace(roots=flip(level.roots), parts=flip(level.parts)) for level in own]
         return ImageLevels(size, own)
 
-    labels = photos.labels.tolist()
     positives = [
-        Positive(image, labels[photo], photos.starts[photo] if pinned else None)
-        for image, (photo, _, band) in enumerate(images)
+        Positive(image, int(labels[example]), starts[example] if starts else None)
+        for image, (example, band) in enumerate(images)
         if band is not None
     ]
-    negatives = (photos.labels[:, None] != photos.labels.unique()).repeat(len(images) // count, 1)
-    turns = [torch.arange(count) + count * ((torch.arange(count) + side) % len(sides)) for side in sides]
+    negatives = (labels[:, None] != labels.unique()).repeat(1 + bands, 1)
+    plain, flipped = torch.arange(count), torch.arange(count)
+    flipped[photos.mirrored] = torch.arange(count, len(labels))
+    turns = [torch.where(plain % 2 == parity, plain, flipped) for parity in (0, 1)]
     return Problem(levels, positives, negatives, rule, rule, turns)

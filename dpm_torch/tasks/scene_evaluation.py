@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,11 +11,12 @@ from torch.utils.tensorboard import SummaryWriter
 from dpm_torch.data.images import read_image, upright_size
 from dpm_torch.data.samples import Dataset
 from dpm_torch.data.splits import without_leaks
-from dpm_torch.data.writers import Detections, write_predictions
+from dpm_torch.data.writers import Detections
 from dpm_torch.metrics.classification import class_rates, confusion_matrix, mean_class_accuracy
 from dpm_torch.models.scene import SceneClassifier, fuse
 from dpm_torch.tasks.output import Output
 from dpm_torch.tasks.prediction import photo_batches, require_known
+from dpm_torch.viz.board import Board
 from dpm_torch.viz.confusion import draw_confusion
 from dpm_torch.viz.placements import draw_placement
 from dpm_torch.viz.report import Findings
@@ -115,20 +117,12 @@ def evaluate_scenes(model: SceneClassifier, dataset: Dataset) -> SceneResults:
     return SceneResults(dataset, model.classes, "+".join(model.fused), joined, torch.cat(boxes), torch.cat(parts))
 
 
-def write_results(results: SceneResults, output: Output, writer: SummaryWriter) -> None:
+def write_results(results: SceneResults, output: Output, board: Board) -> None:
     """`predictions.csv`, the pictures, and the figures."""
     samples, classes = results.dataset.test, results.classes
     confidences, labels = (values.tolist() for values in results.confidences(results.system).max(1))
     names = [sample.file_name for sample in samples]
-    write_predictions(
-        output.folder / "predictions.csv", zip(names, [classes[k] for k in labels], confidences, strict=True)
-    )
-    writer.add_image("confusion", draw_confusion(results.confusion(results.system), classes))
-    for label, name in enumerate(classes):
-        scores = results.scores["dpm"][:, label]
-        rows = (results.truth == label).nonzero()[:, 0]
-        if surest := rows[scores[rows].argsort(descending=True)[:_PICTURES]].tolist():
-            writer.add_image(f"placements/{name}", _gallery(results, surest, scores))
+    output.write_predictions(zip(names, [classes[k] for k in labels], confidences, strict=True))
     answers = {"scores": torch.tensor(confidences), "labels": torch.tensor(labels)}
     answers["wrong"] = answers["labels"] != results.truth
     photos = [
@@ -143,6 +137,16 @@ def write_results(results: SceneResults, output: Output, writer: SummaryWriter) 
     output.findings = Findings("Labels of the test photos", classes, photos)
     output.show(results.tables())
     output.add_metrics(results.metrics())
+    board.log(partial(_log_pictures, results))
+
+
+def _log_pictures(results: SceneResults, writer: SummaryWriter) -> None:
+    writer.add_image("confusion", draw_confusion(results.confusion(results.system), results.classes))
+    for label, name in enumerate(results.classes):
+        scores = results.scores["dpm"][:, label]
+        rows = (results.truth == label).nonzero()[:, 0]
+        if surest := rows[scores[rows].argsort(descending=True)[:_PICTURES]].tolist():
+            writer.add_image(f"placements/{name}", _gallery(results, surest, scores))
 
 
 def _gallery(results: SceneResults, rows: list[int], scores: Tensor) -> Tensor:

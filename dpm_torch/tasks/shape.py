@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
 
 from dpm_torch.data.images import read_image
 from dpm_torch.data.samples import Sample
@@ -20,7 +21,7 @@ from dpm_torch.models.masked import MaskedFilters, cell_covers, cell_filters
 from dpm_torch.models.shape import Rescoring, ShapeModel
 from dpm_torch.models.silhouettes import Frames, ShapePrior, refine
 from dpm_torch.models.windows import Windows, place_in_boxes
-from dpm_torch.ops.boxes import iou
+from dpm_torch.ops.boxes import overlap_with_truth
 from dpm_torch.tasks.detector_settings import DetectorSettings
 from dpm_torch.tasks.prediction import photo_batches
 from dpm_torch.tasks.run import Run
@@ -91,11 +92,19 @@ def train_shapes(samples: Sequence[Sample], dpm: DPM, settings: ShapeSettings, r
         filters |= own
         if len(settings.matching.prototypes) * len(settings.matching.beta) > 1:
             print(f"{name}: cross-validation chose {prototypes} prototypes and beta = {beta}")
-        for number, index in enumerate(own):
-            picture = draw_prototypes(dpm.components[index], own[index], priors[index] if priors else None)
-            run.writer.add_image(f"prototypes/{name}", picture, number)
     model.set_filters([filters[index] for index in sorted(filters)])
+    run.board.log(partial(_log_prototypes, model))
     return model
+
+
+def _log_prototypes(model: ShapeModel, writer: SummaryWriter) -> None:
+    """A picture for each class, with a step for each of its components."""
+    for label, name in enumerate(model.classes):
+        indices = [index for index, component in enumerate(model.dpm.components) if component.label == label]
+        for step, index in enumerate(indices):
+            prior = model.priors[index] if model.priors else None
+            picture = draw_prototypes(model.dpm.components[index], model.filters[index], prior)
+            writer.add_image(f"prototypes/{name}", picture, step)
 
 
 def _learn_priors(
@@ -156,7 +165,9 @@ def _find_examples(samples: Sequence[Sample], photos: list[int], model: ShapeMod
         for photo, candidates in zip((photos[row] for row in rows), searched, strict=True):
             given, boxes, labels = given_boxes(samples[photo], model.classes)
             boxes, labels, easy = (own.to(dpm.device) for own in (boxes, labels, ~difficult(samples[photo], given)))
-            overlaps = partial(_overlaps, boxes=boxes, labels=labels)
+            overlaps = partial(
+                _overlaps, boxes=boxes, labels=labels, crowds=crowds(samples[photo], given).to(dpm.device)
+            )
 
             hits = (overlaps(own.boxes, own.placed.labels)[:, easy] >= _POSITIVE_OVERLAP for own in candidates)
             close = [own.select(hit.any(1)) for own, hit in zip(candidates, hits, strict=True)]
@@ -188,7 +199,7 @@ def _make_bags(samples: Sequence[Sample], examples: _Examples, model: ShapeModel
             covers = model.covers(index, own, own_groups)
             guesses = covers.sum(1) >= 0.5
             for row in (own.signs > 0).nonzero() if model.priors else ():
-                mask = model.refined_masks(image, own[row], own_groups.of_boxes(row))[0].long()
+                mask = model.refined_masks(image, own[row], own_groups.of_boxes(row)).whole(image.device)[0].long()
                 pixels = Groups(mask, groups.size, mask.new_zeros(1, 2), mask.new_tensor([[0, 1]]))
                 guesses[row] = cell_covers(components[index], own[row], partial(pixels.at, pixels.numbers), 1)[0] >= 0.5
             bags[index] = Bags(own.features, covers, guesses, own.signs, own.photos)
@@ -198,8 +209,12 @@ def _make_bags(samples: Sequence[Sample], examples: _Examples, model: ShapeModel
     return {i: Bags.joined(none + [own[i] for own in photos if i in own]) for i, none in pieces.items()}
 
 
-def _overlaps(found: Tensor, found_labels: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
-    return iou(found[:, None], boxes) * (found_labels[:, None] == labels)
+def _overlaps(found: Tensor, found_labels: Tensor, boxes: Tensor, labels: Tensor, crowds: Tensor) -> Tensor:
+    return overlap_with_truth(found, boxes, crowds) * (found_labels[:, None] == labels)
+
+
+def crowds(sample: Sample, rows: list[int]) -> Tensor:
+    return torch.tensor([(sample.instances or ())[row].crowd for row in rows], dtype=torch.bool)
 
 
 def difficult(sample: Sample, rows: list[int]) -> Tensor:

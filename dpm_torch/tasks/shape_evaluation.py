@@ -1,9 +1,11 @@
 """A shape model's results: masks in given boxes, and detections beside those of its plain DPM."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,17 +15,18 @@ from torch.utils.tensorboard import SummaryWriter
 from dpm_torch.data.images import read_image
 from dpm_torch.data.samples import Dataset, Sample
 from dpm_torch.data.writers import Detections, run_lengths
-from dpm_torch.errors import require
+from dpm_torch.errors import Notice, is_out_of_memory, side_product
 from dpm_torch.metrics.detection import MIN_OVERLAP, Ranking, match_overlaps, mean_of_known
 from dpm_torch.metrics.masks import mask_iou
 from dpm_torch.models.candidates import suppress
 from dpm_torch.models.shape import ShapeModel
 from dpm_torch.models.windows import Windows, place_in_boxes
-from dpm_torch.ops.boxes import iou
+from dpm_torch.ops.boxes import overlap_with_truth
 from dpm_torch.progress import progress
 from dpm_torch.tasks.detection_evaluation import WINDOWS, DetectionResults, Judge
 from dpm_torch.tasks.prediction import photo_batches
-from dpm_torch.tasks.shape import difficult, given_boxes
+from dpm_torch.tasks.shape import crowds, difficult, given_boxes
+from dpm_torch.viz.board import Board
 from dpm_torch.viz.masks import draw_steps
 from dpm_torch.viz.sheets import log_sheet
 from dpm_torch.viz.tables import percent_table
@@ -31,7 +34,7 @@ from dpm_torch.viz.tables import percent_table
 FPPI = 0.02, 0.1, 0.3, 0.4  # false positives per image
 
 _MASKED = 10  # detections of a class in a photo, for pixel-wise AP
-_MASKED_AT_ONCE = 16  # boxes, each of whose masks has the photo's size
+_MASKED_AT_ONCE = 16  # boxes
 _PICTURED = 12  # boxes of a class
 
 
@@ -58,40 +61,56 @@ class BoxMasks:
 
 @torch.no_grad()
 def mask_given_boxes(
-    model: ShapeModel, samples: Sequence[Sample], classes: Sequence[str], writer: SummaryWriter, tag: str
+    model: ShapeModel, samples: Sequence[Sample], classes: Sequence[str], board: Board, tag: str
 ) -> BoxMasks:
     """Mask every box of `classes`. TensorBoard gets the steps from segments to mask, for each class's first boxes."""
     results = BoxMasks([], {})
     tiles: dict[str, list[Tensor]] = {name: [] for name in classes}
-    own_labels = torch.tensor([model.classes.index(name) for name in classes])
     for sample in progress(samples, "masks") if samples else ():
-        rows, boxes, labels = given_boxes(sample, classes)
-        if not rows:
-            continue
-        image, truth = read_image(sample.path), sample.masks and sample.masks()
-        segments, windows = model.segments_of(image), place_in_boxes(model.dpm, image, boxes, own_labels[labels])
-        codes: list[dict[str, Any]] = []
-        scores: list[Tensor] = []
-        wrong = torch.zeros(len(rows), dtype=torch.bool)
-        for start in range(0, len(rows), _MASKED_AT_ONCE):
-            shapes = model.infer(image, segments, windows[start : start + _MASKED_AT_ONCE])
-            masks = model.pixel_masks(image, shapes).cpu()
-            codes, scores = codes + run_lengths(masks), [*scores, shapes.scores.cpu()]
-            for place, row in enumerate(rows[start : start + _MASKED_AT_ONCE]):
-                instance = (sample.instances or ())[row]
-                if truth is not None and not instance.difficult and (truth[row] == 1).any():
-                    both = torch.cat([masks[place, None], _filled(shapes.windows[place : place + 1], image)])
-                    ours, box = _mask_iou(sample, both, truth[row, None])[:, 0].tolist()
-                    results.overlaps.setdefault(instance.name, []).append((ours, box))
-                    wrong[start + place] = ours < MIN_OVERLAP
-                if not instance.difficult and len(tiles[instance.name]) < 6 * _PICTURED:
-                    tiles[instance.name] += draw_steps(image, segments(), shapes, place, masks[place])
-        found = {"boxes": boxes, "scores": torch.cat(scores), "labels": labels, "wrong": wrong}
-        results.photos.append(Detections(sample.path, sample.file_name, (image.shape[1], image.shape[2]), found, codes))
-    for name, own in tiles.items():
-        if own:
-            log_sheet(writer, f"masks/{name}/{tag}", own, 0)
+        try:
+            _mask_photo(model, sample, classes, results, tiles)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            warnings.warn(f"{sample.path} ran out of memory, and is left out", Notice, stacklevel=1)
+    for name, sheet in tiles.items():
+        if sheet:
+            board.log(partial(log_sheet, tag=f"masks/{name}/{tag}", tiles=sheet, step=0))
     return results
+
+
+def _mask_photo(
+    model: ShapeModel, sample: Sample, classes: Sequence[str], results: BoxMasks, tiles: dict[str, list[Tensor]]
+) -> None:
+    """Add a photo's masks to `results`, and their pictures to the `tiles` of the classes that lack some."""
+    rows, boxes, labels = given_boxes(sample, classes)
+    if not rows:
+        return
+    image = read_image(sample.path)
+    truth = sample.masks() if sample.masks and not sample.model_labelled else None
+    model_labels = torch.tensor([model.classes.index(name) for name in classes])[labels]
+    segments, windows = model.segments_of(image), place_in_boxes(model.dpm, image, boxes, model_labels)
+    codes: list[dict[str, Any]] = []
+    scores: list[Tensor] = []
+    wrong = torch.zeros(len(rows), dtype=torch.bool)
+    for start in range(0, len(rows), _MASKED_AT_ONCE):
+        shapes = model.infer(image, segments, windows[start : start + _MASKED_AT_ONCE])
+        masks = model.pixel_masks(image, shapes)
+        codes += run_lengths(masks)
+        scores.append(shapes.scores.cpu())
+        for place, row in enumerate(rows[start : start + _MASKED_AT_ONCE]):
+            instance = (sample.instances or ())[row]
+            if truth is not None and not instance.difficult and (truth[row] == 1).any():
+                both = torch.cat([masks.only(place).whole(), _filled(shapes.windows[place : place + 1], image)])
+                ours, box = mask_iou(both, truth[row, None])[:, 0].tolist()
+                results.overlaps.setdefault(instance.name, []).append((ours, box))
+                wrong[start + place] = ours < MIN_OVERLAP
+            if not instance.difficult and len(tiles[instance.name]) < 6 * _PICTURED:
+                with side_product("a picture of a mask's steps"):
+                    tiles[instance.name] += draw_steps(image, segments(), shapes, place, masks.only(place).whole()[0])
+    found = {"boxes": boxes, "scores": torch.cat(scores), "labels": labels, "wrong": wrong}
+    found["crowds"] = crowds(sample, rows)
+    results.photos.append(Detections(sample.path, sample.file_name, (image.shape[1], image.shape[2]), found, codes))
 
 
 @dataclass(frozen=True)
@@ -163,7 +182,7 @@ def evaluate_shapes(model: ShapeModel, dataset: Dataset, classes: Sequence[str])
                         masks = (
                             _filled(own, image)
                             if suffix
-                            else model.pixel_masks(image, model.infer(image, segments, own))
+                            else model.pixel_masks(image, model.infer(image, segments, own)).whole()
                         )
                         judges[f"mask_ap{suffix}"].add(name, own.scores.cpu(), *_match(sample, name, own, masks, truth))
     return ShapeResults(dataset, {name: judges[name].rankings() for name in photos}, photos)
@@ -173,14 +192,11 @@ def _match(sample: Sample, name: str, windows: Windows, masks: Tensor, truth: Te
     """The outcomes of a class's masks, and which objects are ignored. One without a true mask is, by its box."""
     rows, boxes, _ = given_boxes(sample, [name])
     blank = ~(truth[rows] == 1).flatten(1).any(1)
-    overlaps = torch.where(blank, iou(windows.boxes.cpu()[:, None], boxes), _mask_iou(sample, masks.cpu(), truth[rows]))
+    is_crowd = crowds(sample, rows)
+    by_box = overlap_with_truth(windows.boxes.cpu(), boxes, is_crowd)
+    overlaps = torch.where(blank | is_crowd, by_box, mask_iou(masks, truth[rows]))
     ignored = blank | difficult(sample, rows)
-    return match_overlaps(overlaps, ignored), ignored
-
-
-def _mask_iou(sample: Sample, masks: Tensor, truth: Tensor) -> Tensor:
-    require(masks.shape[1:] == truth.shape[1:], f"the true masks of {sample.path} do not have its size")
-    return mask_iou(masks, truth)
+    return match_overlaps(overlaps, ignored, is_crowd), ignored
 
 
 def _filled(windows: Windows, image: Tensor) -> Tensor:

@@ -21,7 +21,8 @@ def calibrate(model: DPM, problem: Problem, predict_boxes: bool, team: Team) -> 
     for label in range(len(model.classes)):
         batches = []
         for numbers, placed in place_positives(model, problem, label, team):
-            boxes = placed.scores.new_tensor([problem.positives[number].box for number in numbers.tolist()]).view(-1, 4)
+            positives = [problem.positives[number] for number in numbers.tolist()]
+            boxes = placed.scores.new_tensor([positive.true_box or positive.box for positive in positives]).view(-1, 4)
             inputs, sides = prediction_inputs(placed.windows(), placed.filter_boxes())
             views = placed.bank.components[placed.views], placed.bank.twins[placed.views]
             batches.append((placed.scores, inputs, (boxes - placed.windows()) / sides, *views))

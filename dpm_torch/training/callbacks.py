@@ -1,14 +1,17 @@
 """What people see of the rounds: progress bars, TensorBoard curves, and the model so far."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from dpm_torch.models.saving import save
+from dpm_torch.models.saving import model_file
 from dpm_torch.progress import progress
+from dpm_torch.storage.run_folder import RunFolder
 from dpm_torch.training.latent_svm import LatentSVM, RoundCallback
+from dpm_torch.viz.board import Board
+
+CHECKPOINT = "checkpoint.safetensors"
 
 
 @dataclass(eq=False)
@@ -34,12 +37,14 @@ class RoundRecorder(RoundCallback):
 
     stage: str
     earlier: int
-    writer: SummaryWriter
-    path: Path
+    board: Board
+    folder: RunFolder
 
     def on_round_end(self, svm: LatentSVM) -> None:
-        for name, value in svm.summary.items():
-            self.writer.add_scalar(f"rounds/{name}", value, self.earlier + svm.round)
-        self.writer.add_text("rounds/stage", self.stage, self.earlier + svm.round)
-        self.writer.flush()
-        save(svm.model, self.path)
+        def log(writer: SummaryWriter) -> None:
+            for name, value in svm.summary.items():
+                writer.add_scalar(f"rounds/{name}", value, self.earlier + svm.round)
+            writer.add_text("rounds/stage", self.stage, self.earlier + svm.round)
+
+        self.board.log(log)
+        self.folder.write(CHECKPOINT, model_file(svm.model))

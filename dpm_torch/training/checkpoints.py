@@ -4,14 +4,18 @@ A resumed job runs all of its steps again, and they are deterministic. But each 
 restored as far as it got, so the finished ones cost nothing.
 """
 
+import contextlib
+import re
 from pathlib import Path
 
 import safetensors.torch
 from torch import Tensor
 
 from dpm_torch.errors import InputError
-from dpm_torch.files import write_atomically
+from dpm_torch.files import DRAFT_NAME, write_atomically
 from dpm_torch.training.latent_svm import LatentSVM, RoundCallback
+
+_EXAMPLES_NAME = re.compile(r"round_(\d+)_class_\d+\.safetensors")
 
 
 class Checkpoint(RoundCallback):
@@ -43,12 +47,27 @@ class Checkpoint(RoundCallback):
         svm.team.gather(None)  # wait for all of those
         if svm.team.leads:
             _write(self.state, svm.state())
-            for path in self.folder.glob("round_*"):
-                if int(path.name.split("_")[1]) < svm.round:
+            for path in self.folder.iterdir():
+                if (name := _EXAMPLES_NAME.fullmatch(path.name)) and int(name[1]) < svm.round:
                     path.unlink()
 
     def _examples(self, svm: LatentSVM, label: int) -> Path:
         return self.folder / f"round_{svm.round}_class_{label}.safetensors"
+
+
+def remove_checkpoints(folder: Path) -> None:
+    """Remove each `stage_<n>` below a folder, but for files that are not a checkpoint's.
+
+    The last stage goes first, so what a kill leaves is an earlier state of the same training.
+    """
+    stages = [path for path in folder.glob("stage_*") if path.name.removeprefix("stage_").isdigit()]
+    for stage in sorted(stages, key=lambda path: -int(path.name.removeprefix("stage_"))):
+        Checkpoint(stage).state.unlink(missing_ok=True)
+        for path in stage.iterdir():
+            if _EXAMPLES_NAME.fullmatch(path.name) or DRAFT_NAME.fullmatch(path.name):
+                path.unlink()
+        with contextlib.suppress(OSError):
+            stage.rmdir()
 
 
 def _write(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -1,5 +1,7 @@
 """Latent SVM training on Lightning. An epoch is a round: relabel the positives, mine the negatives, solve."""
 
+import contextlib
+import signal
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +10,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch import Tensor
 
@@ -136,8 +139,7 @@ class LatentSVM(lightning.LightningModule):
         for scored in self.model.sweep(pyramid, self.problem.negative_rule):
             for place, image in enumerate(images):
                 if image in self.problem.objects:
-                    labels, boxes = (own.to(self.model.device) for own in self.problem.objects[image])
-                    avoid_objects(scored, place, labels, boxes, self.problem.negative_overlap)
+                    avoid_objects(scored, place, self.problem.objects[image], self.problem.negative_overlap)
             yield from hard_negatives(scored, *wanted, self.settings.windows_per_image)
 
     @torch.no_grad()
@@ -148,6 +150,13 @@ class LatentSVM(lightning.LightningModule):
         for share in self.team.gather(solved):
             for index, weights in share.items():
                 self.model.components[index].set_weights(weights)
+
+
+class Terminated(SystemExit):
+    """SIGTERM stopped the rounds. The exit status is the shell's for that signal."""
+
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGTERM)
 
 
 class RoundCallback(Callback):
@@ -176,7 +185,10 @@ def fit(svm: LatentSVM, callbacks: Sequence[Callback] = ()) -> None:
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        trainer.fit(svm, train_dataloaders=_Steps(svm))
+        with contextlib.suppress(SIGTERMException):  # whose exit status is 0
+            trainer.fit(svm, train_dataloaders=_Steps(svm))
+    if trainer.received_sigterm:
+        raise Terminated
     svm.model.to(device)  # Lightning leaves it on the CPU
 
 

@@ -12,7 +12,7 @@ from dpm_torch.models.dpm import DPM
 from dpm_torch.models.placements import Placements
 from dpm_torch.models.rules import PlacementRule
 from dpm_torch.models.scoring import RootScores
-from dpm_torch.ops.boxes import iou
+from dpm_torch.ops.boxes import overlap_with_truth
 from dpm_torch.training.examples import Vectors
 from dpm_torch.training.team import Team
 
@@ -27,6 +27,15 @@ class Positive(NamedTuple):
     component: int | None = None
     box: tuple[float, float, float, float] | None = None
     twin: bool | None = None  # whether it takes the component's mirrored view
+    true_box: tuple[float, float, float, float] | None = None  # to predict, where `box` is a padded one
+
+
+class Objects(NamedTuple):
+    """The n objects in a negative image that does show some classes. Mining avoids them."""
+
+    labels: Tensor  # (n,)
+    boxes: Tensor  # (n, 4)
+    crowds: Tensor  # (n,) bool
 
 
 @dataclass(frozen=True)
@@ -35,12 +44,11 @@ class Problem:
 
     levels: Callable[[int], ImageLevels]  # the pyramid of each of I images
     positives: Sequence[Positive]
-    negatives: Tensor  # (I, K) bool: the classes that each image lacks
+    negatives: Tensor  # (I, K) bool: the classes that each image lacks; or (I, K, 2), for the plain view and the twin
     positive_rule: PlacementRule
     negative_rule: PlacementRule
     turns: Sequence[Tensor]  # sets of images, which the rounds mine in turn
-    # For a negative image that does show a class: its objects' (n,) labels and (n, 4) boxes, which mining avoids.
-    objects: Mapping[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    objects: Mapping[int, Objects] = field(default_factory=dict)
     negative_count: int | None = None  # the images in all turns. Without it, training takes every round.
     negative_overlap: float = 0.3  # the IoU with such an object from which a window is no negative
 
@@ -69,16 +77,18 @@ def relabel_positives(model: DPM, problem: Problem, label: int, team: Team) -> I
         yield from _vectors(best, examples, _hash(examples, best.views, _windows(best, examples)))
 
 
-def avoid_objects(scored: RootScores, image: int, labels: Tensor, boxes: Tensor, overlap: float = 0.3) -> None:
+def avoid_objects(scored: RootScores, image: int, objects: Objects, overlap: float = 0.3) -> None:
     """Forbid the windows in one of a pyramid's images that overlap a box of their own class."""
     pyramid, bank = scored.pyramid, scored.bank
+    labels, boxes, crowds = (column.to(bank.labels.device) for column in objects)
     own = bank.labels[:, None] == labels  # (V, n)
     if own.any():
         windows, views = ((pyramid.images[scored.levels, None] == image) & own.any(1)).nonzero().unbind(1)
         roots = scored.clipped_roots(windows, views)
         near = torch.zeros_like(windows, dtype=torch.bool)
         for column in own.any(0).nonzero()[:, 0].tolist():
-            near |= (iou(roots, boxes[column]) >= overlap) & own[views, column]
+            overlaps = overlap_with_truth(roots, boxes[column, None], crowds[column, None])[:, 0]
+            near |= (overlaps >= overlap) & own[views, column]
         scored.scores[windows[near], views[near]] = -torch.inf
 
 
@@ -93,7 +103,8 @@ def hard_negatives(
     bank = scored.bank
     table, firsts = scored.by_image(scored.scores)  # (B, n, V)
     scores, rows = table.topk(min(per_image, table.shape[1]), dim=1)
-    hard = (scores + scored.margins / 2 > thresholds[bank.components]) & negatives[:, None, bank.labels]
+    by_view = negatives[:, bank.labels] if negatives.ndim == 2 else negatives[:, bank.labels, bank.twins.long()]
+    hard = (scores + scored.margins / 2 > thresholds[bank.components]) & by_view[:, None]
     batch, _, views = hard.nonzero().unbind(1)
     placed = scored.place(firsts[batch] + rows[hard], views)
     placed = placed[placed.scores > thresholds[bank.components[views]]]

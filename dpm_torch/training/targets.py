@@ -9,6 +9,7 @@ from torch import Tensor
 from dpm_torch.data.samples import Box
 from dpm_torch.features.extractors import Extractor
 from dpm_torch.features.layouts import Grid, LevelPlan, Size, SlidingLayout
+from dpm_torch.models.initialisation import MAX_ROOT_ASPECT
 from dpm_torch.ops.cropping import Region, grown
 
 _EDGE = 0.1  # of its side: a box this near the photo's edge may be cut off by it
@@ -21,6 +22,7 @@ class Target(NamedTuple):
     label: int
     box: Box
     twin: bool | None = None  # whether it faces as the mirrored view does; None if that is latent
+    true_box: Box | None = None  # where `box` has been padded
 
 
 class Cutout(NamedTuple):
@@ -29,6 +31,26 @@ class Cutout(NamedTuple):
     region: Region
     box: Box  # within it
     plans: list[LevelPlan]  # empty if the box is too small or too thin for every root
+
+    def within(self, box: Box | None) -> Box | None:
+        """Another box of the photo, in the region's pixels."""
+        x, y = self.region[:2]
+        return box and (box[0] - x, box[1] - y, box[2] - x, box[3] - y)
+
+
+def padded(box: Box, size: Size) -> Box:
+    """A box that is no thinner than a root can be, within a photo of `size`."""
+    x1, y1, x2, y2 = box
+    least = max(x2 - x1, y2 - y1) / MAX_ROOT_ASPECT
+
+    def widened(start: float, end: float, side: int) -> tuple[float, float]:
+        if end - start >= least:
+            return start, end
+        start = max(min((start + end - least) / 2, side - least), 0)
+        return start, min(start + least, side)
+
+    (y1, y2), (x1, x2) = widened(y1, y2, size[0]), widened(x1, x2, size[1])
+    return x1, y1, x2, y2
 
 
 def warped_features(image: Tensor, box: Box, size: Size, extractor: Extractor, cell: int = 8) -> Tensor:

@@ -1,20 +1,31 @@
 """A photo with what a model found in it."""
 
+import io
 from collections.abc import Sequence
 
+import numpy as np
 from PIL import Image, ImageColor, ImageDraw
+from torch import Tensor
 
-from dpm_torch.data.images import read_small
+from dpm_torch.data.images import fitted, read_small
 from dpm_torch.data.writers import Detections, decoded
 
 _COLOURS = "#ff3b30", "#00b0ff", "#ffcc00", "#34c759", "#ff6fd8", "#ff9500", "#00e5cc", "#b388ff"
 _MASK_OPACITY, _PART_OPACITY = 110, 170
 
 
+def preview(image: Tensor, side: int) -> bytes:
+    """A uint8 (3, H, W) image as a JPEG of at most `side` pixels across."""
+    step = max(max(image.shape) // (2 * side), 1)
+    bands = [fitted(Image.fromarray(band.numpy()), side) for band in image[:, ::step, ::step].contiguous()]
+    Image.merge("RGB", bands).save(content := io.BytesIO(), "JPEG", quality=92)
+    return content.getvalue()
+
+
 def draw_detections(photo: Detections, rows: Sequence[int], side: int, classes: Sequence[str] = ()) -> Image.Image:
     """Some rows' masks, parts and boxes, at most `side` pixels across. With `classes`, each has a caption."""
-    picture = read_small(photo.path, side)
-    scale, width = picture.width / photo.size[1], max(round(max(picture.size) / 300), 2)
+    picture = _picture(photo, side)
+    scale, width = max(picture.size) / max(photo.size), max(round(max(picture.size) / 300), 2)
     pen, coloured = ImageDraw.Draw(picture, "RGBA"), [(row, _COLOURS[n % len(_COLOURS)]) for n, row in enumerate(rows)]
 
     def frame(box: Sequence[float], colour: str | tuple[int, ...], width: int) -> None:
@@ -22,8 +33,9 @@ def draw_detections(photo: Detections, rows: Sequence[int], side: int, classes: 
         pen.rectangle((x1, y1, max(x2 - 1, x1), max(y2 - 1, y1)), outline=colour, width=width)
 
     for row, colour in coloured[::-1] if photo.masks else ():
-        mask = Image.fromarray(decoded(photo.masks[row]) * _MASK_OPACITY).resize(picture.size, Image.Resampling.BOX)
-        picture.paste(colour, (0, 0, *picture.size), mask)
+        pixels, step = decoded(photo.masks[row]), max(int(1 / scale), 1)
+        mask = Image.fromarray(np.ascontiguousarray(pixels[::step, ::step]) * _MASK_OPACITY)
+        picture.paste(colour, (0, 0, *picture.size), mask.resize(picture.size, Image.Resampling.BOX))
     for row, colour in coloured[::-1]:
         parts = photo.found["parts"][row] if "parts" in photo.found else ()
         for part in (own.tolist() for own in parts if own.isfinite().all()):
@@ -37,3 +49,11 @@ def draw_detections(photo: Detections, rows: Sequence[int], side: int, classes: 
         pen.rectangle((left - width, y - width, right + width, max(bottom, top) + width), colour)
         pen.text((x, y), caption, "black", font_size=7 * width)
     return picture
+
+
+def _picture(photo: Detections, side: int) -> Image.Image:
+    if photo.preview is None:
+        return read_small(photo.path, side)
+    with Image.open(io.BytesIO(photo.preview)) as file:
+        file.draft(None, (side, side))
+        return fitted(file, side)

@@ -16,7 +16,8 @@ def draw_placement(image: Tensor, box: Tensor, parts: Tensor, caption: str) -> T
 def draw_boxes(image: Tensor, drawings: Sequence[Mapping[str, Tensor]], caption: str, side: int) -> list[Tensor]:
     """For each drawing, which maps colours to (N, 4) boxes, a square tile of a (3, H, W) photo above a caption."""
     size = [max(round(length * side / max(image.shape[1:])), 1) for length in (image.shape[2], image.shape[1])]
-    small = to_pil_image(image).resize(size)
+    step = max(min(image.shape[1:]) // (4 * side), 1)
+    small = to_pil_image(image[:, ::step, ::step]).resize(size)
     scale = torch.tensor([small.width / image.shape[2], small.height / image.shape[1]] * 2)
     tiles = []
     for drawing in drawings:

@@ -13,10 +13,12 @@ from dpm_torch.models.dpm import DPM
 from dpm_torch.viz.detections import draw_detections
 from dpm_torch.viz.filters import draw_class
 
+THUMBNAIL_SIDE = 220
+
 _MOST_CLASSES = 100
 _PICTURES = 160  # in each of the three galleries, shared among the classes
 _IN_A_ROW = 2, 16  # the least and the most of a class
-_SIDE, _FILTER_SIDE = 220, 480
+_FILTER_SIDE = 480
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
@@ -100,7 +102,7 @@ def _galleries(results: list[_Result], count: int) -> Iterator[str]:
 
 def _figure(result: _Result) -> str:
     name, verdict = result.photo.file_name, ", wrong" if result.wrong else ""
-    picture = _image(draw_detections(result.photo, [result.row], _SIDE), name)
+    picture = _image(draw_detections(result.photo, [result.row], THUMBNAIL_SIDE), name)
     return f"<figure>{picture}<figcaption><b>{result.score:.2f}{verdict}</b> {escape(name)}</figcaption></figure>"
 
 

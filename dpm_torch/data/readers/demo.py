@@ -3,10 +3,13 @@
 Each kind has objects that move about from picture to picture, among clutter, so parts have something to find.
 """
 
+import atexit
 import io
 import itertools
 import math
 import random
+import shutil
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -82,8 +85,16 @@ def _draw_masks(size: tuple[int, int], objects: list[list[Outline]]) -> Tensor:
 
 
 def read_demo(folder: Path, seed: int = 0) -> Dataset:
-    """The demo set, drawn into a subfolder of `folder` unless it is already there."""
-    root = folder / f"demo-{_VERSION}-seed{seed}"
+    """The demo set, drawn into a subfolder of `folder` unless it is already there, or else into a temporary one."""
+    try:
+        return _draw_set(folder / f"demo-{_VERSION}-seed{seed}", seed)
+    except OSError:
+        temporary = tempfile.mkdtemp(prefix="dpm_torch-demo-")
+        atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+        return _draw_set(Path(temporary), seed)
+
+
+def _draw_set(root: Path, seed: int) -> Dataset:
     samples: dict[str, list[Sample]] = {split: [] for split in COUNTS}
     for split, label in itertools.product(COUNTS, _OBJECTS):
         (root / split / label).mkdir(parents=True, exist_ok=True)
@@ -92,7 +103,7 @@ def read_demo(folder: Path, seed: int = 0) -> Dataset:
             file_name = f"{split}/{label}/{index:02}.png"
             if not (root / file_name).exists():
                 image.save(content := io.BytesIO(), "PNG")
-                write_atomically(root / file_name, content.getvalue())
+                write_atomically(root / file_name, content.getvalue(), durable=False)
             masks = partial(_draw_masks, image.size, objects)
             samples[split].append(Sample(root / file_name, file_name, (label,), (), tuple(instances), masks))
     return Dataset("demo", samples["train"], samples["test"], ("synthetic pictures",))

@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from xml.etree import ElementTree
 
-from dpm_torch.data.lists import read_lines
 from dpm_torch.data.masks import read_numbered
-from dpm_torch.data.samples import POSES, Dataset, Instance, Sample, read_box, read_each
+from dpm_torch.data.readers.lists import read_lines
+from dpm_torch.data.readers.voc import parse_xml, read_instances
+from dpm_torch.data.samples import POSES, Dataset, Sample, read_each
 from dpm_torch.errors import InputError, require_folder
 
 _SIX = "aeroplane", "bicycle", "boat", "bus", "horse", "motorbike"
@@ -47,7 +47,8 @@ def read_pascal07_subset(root: Path, name: str) -> Dataset:
         pairs = [f"{kind}-{pose}" for kind in _FOURTEEN for pose in POSES if counts[f"{kind}-{pose}"] >= _MIN_PHOTOS]
         pairs = [pair for pair in pairs if pair != "person-unspecified"]
         notes = ["its pairs are reconstructed from the paper's description, and are not the published list"]
-    return Dataset(name, train, test, tuple(notes), faults=whole.faults).only([pair for pair in pairs if counts[pair]])
+    subset = Dataset(name, train, test, tuple(notes), faults=whole.faults, has_stated_poses=True)
+    return subset.only([pair for pair in pairs if counts[pair]])
 
 
 def _with_poses(sample: Sample) -> Sample:
@@ -55,32 +56,13 @@ def _with_poses(sample: Sample) -> Sample:
     return replace(sample, labels=tuple(sorted(set(clear))), also_shows=sample.labels + sample.also_shows)
 
 
-def read_annotation(path: Path) -> tuple[list[Instance], tuple[int, int]]:
-    """An XML file's objects, and the (height, width) that it states, or else zeros."""
-    try:
-        tree = ElementTree.parse(path)
-        height, width = (round(float(tree.findtext(f"size/{tag}", "").strip() or 0)) for tag in ("height", "width"))
-        return list(map(_read_instance, tree.findall("object"))), (height, width)
-    except (OSError, ElementTree.ParseError, ValueError, LookupError, OverflowError) as error:
-        raise InputError(f"cannot read the annotation {path}: {error}") from error
-
-
 def _read_sample(root: Path, stem: str) -> Sample:
-    instances, file_name = read_annotation(root / "Annotations" / f"{stem}.xml")[0], f"JPEGImages/{stem}.jpg"
-    sample, numbered = (
-        Sample.with_boxes(root / file_name, file_name, instances),
-        root / f"SegmentationObject/{stem}.png",
-    )
+    annotation, file_name = root / "Annotations" / f"{stem}.xml", f"JPEGImages/{stem}.jpg"
+    tree = parse_xml(annotation)
+    try:
+        instances = read_instances(tree)
+    except ValueError as error:
+        raise InputError(f"cannot read the annotation {annotation}: {error}") from error
+    sample = Sample.with_boxes(root / file_name, file_name, instances)
+    numbered = root / f"SegmentationObject/{stem}.png"
     return replace(sample, masks=partial(read_numbered, numbered, len(instances))) if numbered.exists() else sample
-
-
-def _read_instance(element: ElementTree.Element) -> Instance:
-    def text(tag: str, default: str | None = None) -> str:
-        if value := element.findtext(tag, "").strip() or default:
-            return value
-        raise ValueError(f"an object has no <{tag}>")
-
-    box = read_box([text(f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")])
-    difficult, truncated = (text(tag, "0").lower() in ("1", "true") for tag in ("difficult", "truncated"))
-    score = float(text("score")) if element.findtext("score", "").strip() else None
-    return Instance(text("name"), box, text("pose", "unspecified").lower(), difficult, truncated, score)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from dpm_torch.data.images import find_images
-from dpm_torch.data.lists import read_lines
+from dpm_torch.data.listing import find_images
 from dpm_torch.data.masks import read_numbered, read_outlines
+from dpm_torch.data.readers.lists import read_lines
 from dpm_torch.data.samples import Dataset, Instance, Sample, read_box
 from dpm_torch.errors import InputError, require, require_folder
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path, PurePosixPath
 
-from dpm_torch.data.lists import read_lines
+from dpm_torch.data.readers.lists import read_lines
 from dpm_torch.data.samples import Dataset, Sample
 from dpm_torch.errors import InputError
 
