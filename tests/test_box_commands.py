@@ -106,9 +106,9 @@ def test_blank_photos_and_those_without_a_window_get_no_box(home, tmp_path):
     for name, size in {"blank": (90, 60), "dot": (1, 1), "panorama": (1500, 40), "large": (2400, 1800)}.items():
         for folder in "car-left", "background":
             Image.new("RGB", size, "grey").save(tmp_path / f"data/{folder}/{name}.png")
-    Image.effect_noise((320, 240), 3).save(tmp_path / "data/car-left/lens cap.jpg")
+    Image.fromarray((20 + 4 * torch.randn(240, 320)).byte().numpy()).save(tmp_path / "data/car-left/lens cap.jpg")
     Image.linear_gradient("L").save(tmp_path / "data/car-left/sky.jpg")
-    Image.effect_noise((2, 2), 90).save(tmp_path / "data/car-left/speck.png")
+    Image.fromarray(torch.eye(2).byte().numpy() * 255).save(tmp_path / "data/car-left/speck.png")
     data = "task=localize", "dataset=folder", "dataset.root=data", "dataset.classes=[car]"
     printed = run(train, tmp_path, *data, *TINY, "task.instances=2", "export=[yolo]", "output_dir=out")
     assert "no true boxes" in printed and "No box in 7 photo(s)" in printed

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import shutil
+import socket
 import tarfile
 import threading
 from functools import partial
@@ -78,3 +79,12 @@ def test_a_failed_download_leaves_nothing(tmp_path, serve, fault, message):
     with pytest.raises(InputError, match=f"cannot download .*{message}"):
         download("ethz", tmp_path / "data/ethz")
     assert files(tmp_path) == ["a.tar"] and not list((tmp_path / "data").iterdir())
+
+
+def test_a_server_that_never_answers_is_given_up(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("dpm_torch.data.downloads._TIMEOUT_SECONDS", 0.2)
+        monkeypatch.setitem(SOURCES, "ethz", [Source(f"http://127.0.0.1:{silent.getsockname()[1]}/a.tar")])
+        with pytest.raises(InputError, match=r"cannot download .*timed out"):
+            download("ethz", tmp_path / "ethz")

@@ -111,6 +111,14 @@ def test_released_models_on_pretrained_features_give_their_results(name, network
         torch.testing.assert_close(found[key][: len(expected)], torch.tensor(expected), atol=tolerance, rtol=0)
 
 
+def test_cached_weights_open_without_a_connection(networks, monkeypatch):
+    asked = []
+    monkeypatch.setattr("timm.models._hub.hf_hub_download", lambda *arguments, **more: asked.append(arguments))
+    network = backbones._network.__wrapped__("resnet", torch.device("cpu"))
+    assert not asked
+    torch.testing.assert_close(network.state_dict(), backbones._network("resnet", torch.device("cpu")).state_dict())
+
+
 def test_without_timm_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(dpm_torch.InputError, match=r"dpm-torch\[pretrained\]"):

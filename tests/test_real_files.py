@@ -125,6 +125,8 @@ CLAIMS = [
     ("radius", 10**6),
     ("layout.levels_per_octave", 10**9),
     ("layout.cell_size", 0),
+    ("layout.enlargement", 1000),
+    ("layout.min_cells", 0),
     ("layout.stretches", [1e-9]),
     ("components.0.padding", [10**6, 10**6]),
     ("components.0.first_octave", -30),

@@ -1,8 +1,10 @@
 import json
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import scipy.io
@@ -29,7 +31,7 @@ def test_a_saved_model_gives_the_same_results(tmp_path):
     torch.testing.assert_close(loaded(images), model(images), atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["detector_v1", "scene_v1", "localizer_v2", "shape_v2"])
+@pytest.mark.parametrize("name", ["detector_v1", "scene_v1", "localizer_v2", "shape_v2", "detector_v4"])
 def test_released_formats_still_open_and_give_their_results(name):
     """Never regenerate these fixtures. A new format version adds its own."""
     [found] = dpm_torch.load(FIXTURES / f"{name}.safetensors")([pattern()])
@@ -52,6 +54,19 @@ def test_other_files_are_refused_by_name(tmp_path, name, kind):
         path.write_bytes((FIXTURES / "detector_v1.safetensors").read_bytes()[: 0 if kind == "empty" else -100])
     with pytest.raises(InputError, match=name):
         dpm_torch.load(path)
+
+
+@pytest.mark.parametrize("kind", ["zeros", "cells"])
+def test_a_mat_file_is_limited_by_what_it_inflates_to(tmp_path, kind):
+    if kind == "zeros":
+        scipy.io.savemat(tmp_path / "m.mat", {"model": {"type": np.zeros(8_000_000)}}, do_compression=True)
+    else:  # an array that claims a billion cells
+        scipy.io.savemat(tmp_path / "m.mat", {"model": np.zeros((1, 3), object)})
+        content = (tmp_path / "m.mat").read_bytes()
+        (tmp_path / "m.mat").write_bytes(content.replace(struct.pack("<II", 1, 3), struct.pack("<II", 1, 10**9), 1))
+    assert (tmp_path / "m.mat").stat().st_size < 100_000
+    with pytest.raises(InputError, match="inflates to over" if kind == "zeros" else "claims 1,000,000,000 values"):
+        dpm_torch.load(tmp_path / "m.mat")
 
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):

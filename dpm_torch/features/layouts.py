@@ -91,7 +91,8 @@ class SlidingLayout:
         Up to twice the resolution, that is the image itself, and its finest levels are left out.
         """
         fit = self.longest_side(size) / max(size)
-        return _scaled(size, fit if fit < 0.5 else min(self.enlargement, max(fit, 1)))
+        shrinking = max(fit, self.min_cells * self.cell_size / min(size))  # a thin image keeps its last level
+        return _scaled(size, shrinking if shrinking < 0.5 else min(self.enlargement, max(fit, 1)))
 
     def plan(self, size: Size, first_octave: int = 0) -> list[LevelPlan]:
         size = size[0], size[1]

@@ -13,7 +13,7 @@ Region = tuple[int, int, int, int]  # a box of whole pixels, which may reach bey
 
 _SIDE = 50  # samples along each side of the box
 _BLANK_SAMPLES, _BLANK_CELLS = 128, 16  # along a box
-_BLANK_BEND, _BLANK_GRAIN = 6, 12  # grey levels: between cells, and between neighbouring samples
+_BLANK_BEND, _BLANK_GRAIN = 10, 12  # grey levels: of the cells' second differences, and between neighbouring samples
 _FAINT = 0.1  # of the strongest edge
 
 

@@ -68,7 +68,10 @@ class RunFolder:
         for name in self.ledger.files():
             if name.partition("/")[0] in names and name not in self.written:
                 self.remove(name)
-        for draft in self.path.glob(".*.tmp"):  # a killed job's
+
+    def tidy(self) -> None:
+        """At a job's end, remove the drafts that killed jobs left, and forget the files that are gone."""
+        for draft in self.path.glob(".*.tmp"):
             if DRAFT_NAME.fullmatch(draft.name):
                 draft.unlink()
         self.ledger.compact()

@@ -59,3 +59,4 @@ class Output:
             path = self.folder.write(REPORT, page.encode(errors="backslashreplace"))
             print(f"Saved {path}" + f" and {METRICS}" * bool(self.metrics))
         self.folder.remove_stale({ANNOTATIONS, METRICS, PREDICTIONS, REPORT, DRAWN, *self.exports})
+        self.folder.tidy()

@@ -39,7 +39,7 @@ class Annotation:
     masks: Callable[[Size], Tensor] | None = None  # (n, H, W), on a picture of a given size
 
     def __str__(self) -> str:
-        return f"{self.source} (for {self.photo.name})"
+        return f"{self.source} (for {self.photo})"
 
 
 class BoxSet:
@@ -81,7 +81,7 @@ class BoxSet:
         self.listing.use(sample.path for sample in train + test)
         passed_over = self.listing.account()
         remarks = *self.stated.remarks, *self.remarks
-        faults = tuple(self.faults)
+        faults = tuple(sorted(self.faults))
         return Dataset(self.settings.name, train, test, faults=faults, passed_over=passed_over, remarks=remarks)
 
     def _one_for_each_photo(self, annotations: Sequence[Annotation]) -> list[Annotation]:
