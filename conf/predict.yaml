@@ -7,7 +7,7 @@ defaults:
 model: null  # person, car, horse or bicycle; a .safetensors or voc-release5 .mat file; or a [list,of,detectors]
 images: null  # a photo, or a folder that is searched to any depth
 threshold: null  # keep scores above this; null: a detector's own, and every label of a scene model
-resolution: null  # search larger photos as if their long side had this many pixels; null: the model's own, or 1024 x 768 in all
+resolution: null  # search larger photos as if their long side had this many pixels; null: the model's own, or 800 x 600 in all
 draw: 200  # save this many of the photos, the first ones, with their results drawn
 exhaustive: false  # true scores every window exactly, where a cheap screen would otherwise choose among them
 

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from pycocotools import mask as coco_masks
 from readers import read_coco, read_voc, read_yolo
+from torch.nn import functional as F
 from torchvision.datasets import CocoDetection, VOCDetection
 from torchvision.ops import box_convert
 from torchvision.transforms.functional import pil_to_tensor
@@ -103,5 +104,9 @@ def test_run_lengths_of_a_crop_are_those_of_the_whole_mask(seed):
     masks = CroppedMasks((7, 9), [(top, left)], [torch.rand(bottom - top, right - left) < draw.choice([0, 0.7, 1])])
     [code] = run_lengths(masks)
     expected = coco_masks.encode(np.asfortranarray(masks.whole()[0].numpy()))
-    assert code["segmentation"] == {"size": [7, 9], "counts": expected["counts"].decode()}
-    assert code["area"] == masks.crops[0].sum()
+    assert code.as_coco()["segmentation"] == {"size": [7, 9], "counts": expected["counts"].decode()}
+    assert code.area == masks.crops[0].sum()
+    whole = masks.whole()[None].float()
+    for size in (7, 9), (3, 4), (1, 1):
+        assert np.array_equal(code.pixels(size), F.interpolate(whole, size, mode="nearest-exact")[0, 0])
+    assert torch.equal(masks.enlarged((27, 35)).whole().float(), F.interpolate(whole, (27, 35))[0])

@@ -11,6 +11,7 @@ import torch
 from commands import read_boxes, read_metrics, run, tiny, write_true_boxes
 from models import random_dpm, random_image, random_shape_model
 from PIL import Image, ImageDraw
+from pycocotools import mask as coco_masks
 from torchvision.transforms.functional import pil_to_tensor
 
 import dpm_torch
@@ -47,7 +48,7 @@ def test_a_large_image_is_resized_in_strips_to_the_same_values(monkeypatch):
 def test_a_large_photo_gives_the_small_ones_object_in_its_own_pixels_and_says_so_once():
     model, large = dpm_torch.load("person"), pil_to_tensor(cameraman(3072))
     [small] = model([pil_to_tensor(cameraman(512))])
-    with pytest.warns(Notice, match="3072 x 3072 as if its long side had 886") as notices:
+    with pytest.warns(Notice, match="as if their long side had 692") as notices:
         found, _ = model([large, large])
     assert len(notices) == 1 and len(found["boxes"]) < 10 and iou(found["boxes"][0], 6 * small["boxes"][0]) > 0.8
     ours, theirs = found["masks"][0, 3::6, 3::6], small["masks"][0]
@@ -60,13 +61,18 @@ def test_a_large_photo_gives_the_small_ones_object_in_its_own_pixels_and_says_so
 def test_the_command_takes_a_resolution(tmp_path):
     (tmp_path / "photos").mkdir()
     for name in "ab":
-        (wide := Image.new("RGB", (3000, 1500), "grey")).paste(cameraman(1500), (1500, 0))
+        (wide := Image.new("RGB", (4001, 2001), "grey")).paste(cameraman(2000), (2000, 0))
         wide.save(tmp_path / f"photos/{name}.jpg")
     arguments = "model=person", "images=photos", "threshold=0", "compile=false"
     assert run(predict, tmp_path, *arguments, "output_dir=usual").count("searched at a smaller size") == 1
     assert "smaller size" not in run(predict, tmp_path, *arguments, "resolution=60", "output_dir=coarse")
     best = read_boxes(tmp_path / "usual")["annotations"][0]
-    assert best["bbox"][0] > 1400 and best["segmentation"]["size"] == [1500, 3000]
+    with pytest.warns(Notice):  # Python decodes the whole photo, and the command half of it
+        [found] = dpm_torch.load("person")([dpm_torch.read_image(tmp_path / "photos/a.jpg")], 0.0)
+    x, y, width, height = best["bbox"]
+    assert x > 1900 and iou(torch.tensor([x, y, x + width, y + height]), found["boxes"][0]) > 0.9
+    ours, theirs = torch.from_numpy(coco_masks.decode(best["segmentation"])) > 0, found["masks"][0]
+    assert (ours & theirs).sum() > 0.9 * (ours | theirs).sum()
     assert read_boxes(tmp_path / "coarse")["annotations"] == []
     red, green, _ = Image.open(tmp_path / "usual/drawn/a.jpg").getpixel((960, 320))  # his coat
     assert red > green + 50

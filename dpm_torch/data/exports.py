@@ -12,7 +12,7 @@ import yaml
 from PIL import Image
 
 from dpm_torch.data.samples import MODEL_LABELLED
-from dpm_torch.data.writers import Detections, decoded
+from dpm_torch.data.writers import Detections
 from dpm_torch.errors import require_none
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
@@ -91,9 +91,9 @@ def _yolo_description(classes: Sequence[str]) -> bytes:
 
 def _png(classes: Sequence[str], photo: Detections) -> bytes:
     """A photo's n-th annotation has the value n, and the smaller mask lies on top. Above 254 objects it is 16-bit."""
-    numbers = np.zeros(photo.size, np.uint8 if len(photo.masks) < 255 else np.uint16, order="F")  # as masks decode
-    for number, mask in sorted(enumerate(photo.masks, 1), key=lambda numbered: -numbered[1]["area"]):
-        np.copyto(numbers, number, where=decoded(mask).view(bool))
+    numbers = np.zeros(photo.size, np.uint8 if len(photo.masks) < 255 else np.uint16, order="F")  # as the masks are
+    for number, mask in sorted(enumerate(photo.masks, 1), key=lambda numbered: -numbered[1].area):
+        np.copyto(numbers, number, where=mask.pixels())
     picture = Image.fromarray(numbers.T).transpose(Image.Transpose.TRANSPOSE)
     if numbers.dtype == np.uint8:
         picture.putpalette(_PALETTE)

@@ -5,7 +5,7 @@ import hashlib
 import math
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -47,14 +47,28 @@ _MOST_LABEL_VALUES = 32
 
 def read_image(path: str | PathLike[str]) -> Tensor:
     """A photo as uint8 (3, H, W), turned upright by its EXIF tag. Transparent pixels are laid on white."""
-    with _opened(Path(path)) as file:
+    return read_reduced(Path(path), max)[0]
+
+
+def read_reduced(path: Path, needed_side: Callable[[tuple[int, int]], int]) -> tuple[Tensor, tuple[int, int]]:
+    """`read_image`, and the photo's (height, width).
+
+    The image is smaller by a whole factor, where its long side keeps `needed_side(size)`. A JPEG is decoded so.
+    """
+    with _opened(path) as file:
+        size = _upright_size(file)
+        reduction = max(size) // needed_side(size)
+        if reduction > 1:
+            file.draft(None, (max(file.width // reduction, 1), max(file.height // reduction, 1)))
         orientation = _orientation_after_loading(file)
         picture = _as_rgb(file)
+        if (remaining := max(picture.size) // needed_side(size)) > 1:
+            picture = picture.reduce(remaining)
         height, width = picture.size if orientation >= 5 else picture.size[::-1]
         pixels = np.empty((3, height, width), np.uint8)
         for channel in range(3):  # one at a time, which halves the memory that a large photo takes
             pixels[channel] = np.asarray(_upright(picture.getchannel(channel), orientation))
-        return torch.from_numpy(pixels)
+        return torch.from_numpy(pixels), size
 
 
 def read_small(path: Path, side: int) -> Image.Image:
@@ -80,10 +94,7 @@ def size_and_orientation(path: Path) -> tuple[tuple[int, int], int]:
 @functools.lru_cache(maxsize=4096)  # a HEIC photo must be decoded to be measured
 def _size_and_orientation(path: Path, modified: int) -> tuple[tuple[int, int], int]:
     with _opened(path) as file:
-        orientation = _orientation(file)
-        width, height = file.size
-        is_on_its_side = orientation >= 5 and file.format != "TIFF"  # Pillow gives a TIFF's upright size
-        return ((width, height) if is_on_its_side else (height, width)), orientation
+        return _upright_size(file), _orientation(file)
 
 
 def upright_size(path: Path) -> tuple[int, int]:
@@ -95,7 +106,10 @@ def stated_size(path: Path) -> tuple[int, int]:
     try:
         with path.open("rb") as stream:
             header = stream.read(_HEIC_HEADER_BYTES)
-        return _heic_size(header) if _HEIC_BRANDS.match(header) else upright_size(path)
+        if _HEIC_BRANDS.match(header):
+            return _heic_size(header)
+        with _opened(path) as file:  # to find a PNG's orientation, Pillow would decode it
+            return file.height, file.width
     except (OSError, InputError):
         return 0, 0
 
@@ -169,6 +183,11 @@ def _heic_size(content: bytes) -> tuple[int, int]:
 def _orientation(file: Image.Image) -> int:
     orientation = file.getexif().get(ExifTags.Base.Orientation)
     return orientation if orientation in _TO_UPRIGHT else 1
+
+
+def _upright_size(file: Image.Image) -> tuple[int, int]:
+    is_on_its_side = _orientation(file) >= 5 and file.format != "TIFF"  # Pillow gives a TIFF's upright size
+    return (file.width, file.height) if is_on_its_side else (file.height, file.width)
 
 
 def _orientation_after_loading(file: Image.Image) -> int:

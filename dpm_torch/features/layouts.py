@@ -12,7 +12,7 @@ from dpm_torch.ops.resampling import Size, round_half_up
 MAX_FILTER = 128  # cells along a side
 MAX_ASPECT = 16  # a fitted grid squeezes anything more elongated, which bounds its size
 MAX_ENLARGEMENT = 8
-USUAL_PIXELS = 1024 * 768  # a sliding layout without a resolution searches a larger image as if it had this many
+USUAL_PIXELS = 800 * 600  # a sliding layout without a resolution searches a larger image as if it had this many
 _MIN_CELL = 4  # pixels: a thumbnail is enlarged until its part cells have this many
 
 
@@ -88,11 +88,13 @@ class SlidingLayout:
     def source_size(self, size: Size) -> Size:
         """The size of the one copy of an image from which its levels are made.
 
-        Up to twice the resolution, that is the image itself, and its finest levels are left out.
+        Up to twice a given `resolution`, that is the image itself, and its finest levels are left out.
         """
         fit = self.longest_side(size) / max(size)
         shrinking = max(fit, self.min_cells * self.cell_size / min(size))  # a thin image keeps its last level
-        return _scaled(size, shrinking if shrinking < 0.5 else min(self.enlargement, max(fit, 1)))
+        return _scaled(
+            size, shrinking if shrinking < (0.5 if self.resolution else 1) else min(self.enlargement, max(fit, 1))
+        )
 
     def plan(self, size: Size, first_octave: int = 0) -> list[LevelPlan]:
         size = size[0], size[1]

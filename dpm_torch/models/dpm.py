@@ -304,8 +304,8 @@ class DPM(nn.Module):
         ):
             self._has_announced_resolution = True
             warnings.warn(
-                f"large photos are searched at a smaller size: {width} x {height} as if its long side had {side} "
-                "pixels. For smaller objects, give a larger resolution=",
+                f"large photos are searched at a smaller size, as if their long side had {side} pixels. "
+                "For smaller objects, give a larger resolution=",
                 Notice,
                 stacklevel=2,
             )

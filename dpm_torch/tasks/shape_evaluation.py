@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from dpm_torch.data.images import read_image
 from dpm_torch.data.samples import Dataset, Sample
-from dpm_torch.data.writers import Detections, run_lengths
+from dpm_torch.data.writers import Detections, RunLengths, run_lengths
 from dpm_torch.errors import Notice, is_out_of_memory, side_product
 from dpm_torch.metrics.detection import MIN_OVERLAP, Ranking, match_overlaps, mean_of_known
 from dpm_torch.metrics.masks import mask_iou
@@ -90,7 +89,7 @@ def _mask_photo(
     truth = sample.masks() if sample.masks and not sample.model_labelled else None
     model_labels = torch.tensor([model.classes.index(name) for name in classes])[labels]
     segments, windows = model.segments_of(image), place_in_boxes(model.dpm, image, boxes, model_labels)
-    codes: list[dict[str, Any]] = []
+    codes: list[RunLengths] = []
     scores: list[Tensor] = []
     wrong = torch.zeros(len(rows), dtype=torch.bool)
     for start in range(0, len(rows), _MASKED_AT_ONCE):

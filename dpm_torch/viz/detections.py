@@ -1,5 +1,6 @@
 """A photo with what a model found in it."""
 
+import functools
 import io
 from collections.abc import Sequence
 
@@ -8,16 +9,16 @@ from PIL import Image, ImageColor, ImageDraw
 from torch import Tensor
 
 from dpm_torch.data.images import fitted, read_small
-from dpm_torch.data.writers import Detections, decoded
+from dpm_torch.data.writers import Detections
 
 _COLOURS = "#ff3b30", "#00b0ff", "#ffcc00", "#34c759", "#ff6fd8", "#ff9500", "#00e5cc", "#b388ff"
 _MASK_OPACITY, _PART_OPACITY = 110, 170
 
 
 def preview(image: Tensor, side: int) -> bytes:
-    """A uint8 (3, H, W) image as a JPEG of at most `side` pixels across."""
-    step = max(max(image.shape) // (2 * side), 1)
-    bands = [fitted(Image.fromarray(band.numpy()), side) for band in image[:, ::step, ::step].contiguous()]
+    """A uint8 (3, H, W) image as a JPEG of one to two times `side` pixels across, or less if it has no more."""
+    step = max(max(image.shape) // side, 1)
+    bands = [Image.fromarray(band.numpy()).reduce(step) for band in image]
     Image.merge("RGB", bands).save(content := io.BytesIO(), "JPEG", quality=92)
     return content.getvalue()
 
@@ -33,9 +34,10 @@ def draw_detections(photo: Detections, rows: Sequence[int], side: int, classes: 
         pen.rectangle((x1, y1, max(x2 - 1, x1), max(y2 - 1, y1)), outline=colour, width=width)
 
     for row, colour in coloured[::-1] if photo.masks else ():
-        pixels, step = decoded(photo.masks[row]), max(int(1 / scale), 1)
-        mask = Image.fromarray(np.ascontiguousarray(pixels[::step, ::step]) * _MASK_OPACITY)
-        picture.paste(colour, (0, 0, *picture.size), mask.resize(picture.size, Image.Resampling.BOX))
+        columns = photo.masks[row].pixels((picture.height, picture.width)).T.view(np.uint8)
+        mask = Image.fromarray(columns * _MASK_OPACITY).transpose(Image.Transpose.TRANSPOSE)
+        if box := mask.getbbox():
+            picture.paste(colour, box, mask.crop(box))
     for row, colour in coloured[::-1]:
         parts = photo.found["parts"][row] if "parts" in photo.found else ()
         for part in (own.tolist() for own in parts if own.isfinite().all()):
@@ -52,8 +54,11 @@ def draw_detections(photo: Detections, rows: Sequence[int], side: int, classes: 
 
 
 def _picture(photo: Detections, side: int) -> Image.Image:
-    if photo.preview is None:
-        return read_small(photo.path, side)
-    with Image.open(io.BytesIO(photo.preview)) as file:
+    return read_small(photo.path, side) if photo.preview is None else _decoded(photo.preview, side).copy()
+
+
+@functools.lru_cache(maxsize=4)  # a report shows a photo once for each of its results
+def _decoded(preview: bytes, side: int) -> Image.Image:
+    with Image.open(io.BytesIO(preview)) as file:
         file.draft(None, (side, side))
         return fitted(file, side)
