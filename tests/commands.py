@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from dpm_torch.data.demo import read_demo
 from dpm_torch.data.images import upright_size
-from dpm_torch.data.readers.demo import read_demo
 from dpm_torch.files import write_atomically
 
 CLASSES = ["road", "village"]

@@ -14,7 +14,7 @@ from voc import copy_voc
 
 import dpm_torch
 from dpm_torch.cli import evaluate, predict, train
-from dpm_torch.data.readers.demo import read_demo
+from dpm_torch.data.demo import read_demo
 
 SHORT = ["task.rounds.grouped=[]", "task.rounds.roots=[12]", "task.rounds.parts=[12,24]", "compile=false"]
 TINY = [*SHORT, "task.parts=2", "task.resolution=200", "task.levels_per_octave.detection=3", "task.discovery.rounds=2"]

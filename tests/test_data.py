@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 
 from dpm_torch import InputError, read_dataset, read_image
+from dpm_torch.data.demo import draw_scene
 from dpm_torch.data.images import photo_fault
 from dpm_torch.data.listing import find_images
-from dpm_torch.data.readers.demo import draw_scene
 from dpm_torch.data.readers.mit67 import read_mit67
 from dpm_torch.data.splits import hold_out
 from dpm_torch.data.writers import predictions_file

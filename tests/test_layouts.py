@@ -158,6 +158,18 @@ BOX_LAYOUTS = {
         "images/one/a.jpg",
         "images/two/a.jpg",
     ),
+    "a backup of the labels": (
+        "yolo",
+        files("images/a.jpg", txt="labels/a.txt") | {"labels_old/a.txt": "0 .5 .5 .1 .1", "data.yaml": NAMES},
+        "images/a.jpg",
+        "",
+    ),
+    "valid is a file's subject": (
+        "coco",
+        files("a.jpg b.jpg") | {"valid.json": coco("a.jpg"), "invalid.json": coco("b.jpg")},
+        "a.jpg b.jpg",
+        "",
+    ),
     "val is train again": (
         "yolo",
         files("images/a.jpg", txt="labels/a.txt")
@@ -211,6 +223,7 @@ FOLDER_LAYOUTS = {  # The photos, and the class of each that trains or tests.
         "a",
     ),
     "unlabelled test photos": ("train/a/1.jpg train/b/1.jpg valid/a/2.jpg test/3.jpg", "a b", "a"),
+    "further folders beside the splits": ("Train/a/1.jpg Train/b/1.jpg Test/2.jpg Meta/a.jpg", "a b", ""),
     "an archive's own folder": ("set/training_set/a/1.jpg set/test_set/a/2.jpg __MACOSX/set/a/._1.jpg", "a", "a"),
     "splits within classes": ("a/train/1.jpg a/test/2.jpg b/train/1.jpg b/test/2.jpg", "a b", "a b"),
     "a test folder beside the classes": ("a/1.jpg b/1.jpg test/a/2.jpg", "a b", "a"),

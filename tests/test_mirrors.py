@@ -85,6 +85,16 @@ def test_real_objects_face_both_ways_and_their_poses_are_pairs(samples):
     assert mirrors(lambda i: f"{i.pose} {i.name}", pairs) == pairs
 
 
+def test_near_copies_are_no_evidence_of_facing_one_way(samples):
+    photos = dpm_torch.read_dataset("pascal07", samples / "VOCdevkit/VOC2007").train
+    examples = {}
+    for name in "aeroplane", "bicycle", "horse", "motorbike":
+        objects = [(photo, s.instances[0].box) for photo, s in enumerate(photos) if s.instances[0].name == name][:8]
+        examples[name] = [(photo, (x1 + k, y1, x2, y2 - k)) for photo, (x1, y1, x2, y2) in objects for k in range(6)]
+    mirrors = find_mirrors(examples, lambda photo: dpm_torch.read_image(photos[photo].path), Team())
+    assert mirrors == {name: name for name in examples}
+
+
 PAIR = {"east": ("F", False), "west": ("F", True)}
 
 

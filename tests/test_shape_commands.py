@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import dpm_torch
 from dpm_torch.cli import evaluate, predict, train
 from dpm_torch.data import readers
-from dpm_torch.data.readers.demo import read_demo
+from dpm_torch.data.demo import read_demo
 
 SHORT = ["task.rounds.grouped=[]", "task.rounds.roots=[8]", "task.rounds.parts=[8,16]", "task.components=1"]
 SHAPE = ["task=shape", "dataset.classes=[village]", "compile=false"]

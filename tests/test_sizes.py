@@ -70,7 +70,7 @@ def test_the_command_takes_a_resolution(tmp_path):
     with pytest.warns(Notice):  # Python decodes the whole photo, and the command half of it
         [found] = dpm_torch.load("person")([dpm_torch.read_image(tmp_path / "photos/a.jpg")], 0.0)
     x, y, width, height = best["bbox"]
-    assert x > 1900 and iou(torch.tensor([x, y, x + width, y + height]), found["boxes"][0]) > 0.9
+    assert 2400 < x + width / 2 < 3000 and iou(torch.tensor([x, y, x + width, y + height]), found["boxes"][0]) > 0.9
     ours, theirs = torch.from_numpy(coco_masks.decode(best["segmentation"])) > 0, found["masks"][0]
     assert (ours & theirs).sum() > 0.9 * (ours | theirs).sum()
     assert read_boxes(tmp_path / "coarse")["annotations"] == []

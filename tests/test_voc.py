@@ -69,7 +69,7 @@ def test_a_poses_ap_ignores_other_poses_unless_strict(tmp_path, monkeypatch):
     tags = {"pose": "Right"}, {"pose": "Left", "truncated": 1}, {"pose": "Left"}
     for split in "trainval", "test":
         write_voc(tmp_path, {"a": annotation(*(thing("bus", b, **t) for b, t in zip(boxes, tags, strict=True)))}, split)
-    monkeypatch.setattr("dpm_torch.tasks.prediction.read_image", lambda path: torch.zeros(3, 30, 60))
+    monkeypatch.setattr("dpm_torch.tasks.prediction.read_reduced", lambda *_: (torch.zeros(3, 30, 60), (30, 60)))
 
     class FindsAllThree:
         classes, trained_on = ("bus-left",), torch.zeros(0)

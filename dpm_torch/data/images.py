@@ -91,7 +91,7 @@ def size_and_orientation(path: Path) -> tuple[tuple[int, int], int]:
     return _size_and_orientation(path, path.stat().st_mtime_ns if path.exists() else 0)
 
 
-@functools.lru_cache(maxsize=4096)  # a HEIC photo must be decoded to be measured
+@functools.lru_cache(maxsize=100_000)  # a HEIC or PNG photo must be decoded to be measured
 def _size_and_orientation(path: Path, modified: int) -> tuple[tuple[int, int], int]:
     with _opened(path) as file:
         return _upright_size(file), _orientation(file)

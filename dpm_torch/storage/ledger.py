@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from dpm_torch.files import write_atomically
 
@@ -29,7 +29,8 @@ class Ledger:
         for line in lines:
             with contextlib.suppress(ValueError, TypeError):  # a blank line, or one that a kill cut short
                 name, checksum = json.loads(line)
-                self.checksums.setdefault(name, set()).add(checksum)
+                if ".." not in PurePosixPath(name).parts:
+                    self.checksums.setdefault(name, set()).add(checksum)
 
     @property
     def covers_whole_folder(self) -> bool:

@@ -30,6 +30,7 @@ _GRIDS = 8, 10, 14  # cells along an example's side
 _PATCH, _PATCH_STRIDE = 6, 2  # cells
 _DIMENSIONS, _WHITENING_EXAMPLES = 96, 200
 _MATCHED_SHARE = 0.15  # of an example's patches count, the best matched; the rest may be background
+_COPY_DEVIATIONS = 8  # median deviations above the usual likeness, from which two examples are near copies
 _CANDIDATES = 3  # partners that are tested for a class
 
 # Evidence is in standard deviations from what would be seen if each example faced either way at random.
@@ -135,9 +136,25 @@ def _likeness(first: Tensor, second: Tensor) -> Tensor:
     return torch.stack(rows)
 
 
+def _distinct_examples(likeness: Tensor) -> list[int]:
+    """One of each run of near copies, such as augmented photos or a video's frames. Those agree for no good reason."""
+    closeness = likeness.amax(2)
+    usual = closeness.median()
+    limit = usual + _COPY_DEVIATIONS * (closeness - usual).abs().median()
+    kept: list[int] = []
+    for example in range(len(closeness)):
+        if not (likeness[example, kept, 0] > limit).any():
+            kept.append(example)
+    return kept
+
+
 def _judge(maps: Mapping[str, Sequence[Sequence[Tensor]]]) -> Mirrors:
     patches = _whitened_patches(maps)
-    within = {name: _likeness(examples, examples) for name, examples in patches.items()}
+    within = {}
+    for name, examples in patches.items():
+        likeness = _likeness(examples, examples)
+        distinct = _distinct_examples(likeness)
+        patches[name], within[name] = examples[distinct], likeness[distinct][:, distinct]
     mirrors: Mirrors = {}
     for name, likeness in within.items():
         facing = _Facing.of(likeness)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from dpm_torch.data.demo import read_demo
 from dpm_torch.data.listing import Listing
 from dpm_torch.data.readers.coco import read_coco
-from dpm_torch.data.readers.demo import read_demo
 from dpm_torch.data.readers.folders import read_folders
 from dpm_torch.data.readers.mit67 import read_mit67
 from dpm_torch.data.readers.pascal07 import read_pascal07, read_pascal07_subset

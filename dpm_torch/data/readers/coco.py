@@ -15,7 +15,7 @@ from pycocotools import mask as coco_masks
 from torch import Tensor
 
 from dpm_torch.data.readers.box_sets import Annotation, BoxSet
-from dpm_torch.data.readers.names import TRAIN, Folders, plain_split, splits_among
+from dpm_torch.data.readers.names import VAL, Folders, place, plain_split, splits_among
 from dpm_torch.data.readers.settings import DatasetSettings
 from dpm_torch.data.samples import MODEL_LABELLED, Box, Dataset, Instance, read_each
 from dpm_torch.errors import InputError, require
@@ -50,8 +50,7 @@ def read_coco(settings: DatasetSettings) -> Dataset:
     box_set = BoxSet(settings, given if given and given.is_dir() else None)
     files = [_read_given_file(box_set, given)] if given and given.is_file() else _find_files(box_set)
     require(files, f"there is no COCO file with photos in {box_set.annotation_files.root}")
-    stems = {file.path.stem for file in files}
-    splits = {stem: split for stem in stems if len(stems) > 1 and (split := plain_split(stem))} | splits_among(stems)
+    splits = _splits_of(files)
 
     annotations: list[Annotation] = []
     unsplit_sources: dict[Path, Path] = {}
@@ -66,10 +65,17 @@ def read_coco(settings: DatasetSettings) -> Dataset:
             other = unsplit_sources.setdefault(annotation.photo, file.path)
             twice = f"{other} and {file.path} both list {annotation.photo}. Choose one with dataset.annotations="
             require(other.parent != file.path.parent or other == file.path, twice)
-    members = box_set.stated.members
-    if any(members.values()) and not members[TRAIN]:  # then the files without a split's name train
-        members[TRAIN] = {photo for photo, path in unsplit_sources.items() if path.parent == files[0].path.parent}
     return box_set.dataset(annotations)
+
+
+def _splits_of(files: Sequence[_CocoFile]) -> dict[str, str]:
+    """The split of each file name that has one. `test` needs no `train` beside it, but `valid` may be a subject."""
+    stems = {file.path.stem for file in files}
+    classes = {name for file in files for name in file.class_names.values()}
+    plain = {stem: split for stem in stems - classes if (split := plain_split(stem))}
+    others_have_subjects = any(place((stem,)) for stem in stems - set(plain))
+    lone = {stem: split for stem, split in plain.items() if split != VAL or not others_have_subjects}
+    return (lone if len(stems) > 1 else {}) | splits_among(stems)
 
 
 def _read_given_file(box_set: BoxSet, path: Path) -> _CocoFile:
@@ -116,7 +122,8 @@ def _parse(path: Path, folders: Folders) -> _CocoFile | None:
         for entry in entries:
             objects[file_names[str(entry["image_id"])]].append(entry)
         images = {str(image["file_name"]): image for image in content["images"]}
-        class_names = {str(category["id"]): str(category["name"]).strip() for category in content["categories"]}
+        named = [category for category in content["categories"] if category["name"] not in (None, "")]
+        class_names = {str(category["id"]): str(category["name"]).strip() for category in named}
         model_labelled = MODEL_LABELLED in str(content.get("info")) or any(map(_has_score, entries))
         return _CocoFile(path, folders, images, objects, class_names, model_labelled)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

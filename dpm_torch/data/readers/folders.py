@@ -101,9 +101,9 @@ def _split_folders(groups: Mapping[str, Paths], by_name: bool | None, root: Path
         if held_out:  # `test/` beside the classes' own folders
             return {name: named[name] for name in held_out} | dict.fromkeys(others, _CLASS)
         return {} if others or not all(classes.values()) else named
-    if not others or any(classes[name] & trained for name in named if name not in training):
+    if not others or paired:
         return named
-    if len(named) == 1 and not any(classes[name] & trained for name in others):
+    if not any(classes[name] & trained for name in others):
         return {}
     raise InputError(
         f"{root / training[0]} could be a split, or a class beside {root / others[0]}. "

@@ -62,7 +62,7 @@ def _read_sample(root: Path, stem: str) -> Sample:
     try:
         instances = read_instances(tree)
     except ValueError as error:
-        raise InputError(f"cannot read the annotation {annotation}: {error}") from error
+        raise InputError(f"{annotation}: cannot read the annotation: {error}") from error
     sample = Sample.with_boxes(root / file_name, file_name, instances)
     numbered = root / f"SegmentationObject/{stem}.png"
     return replace(sample, masks=partial(read_numbered, numbered, len(instances))) if numbered.exists() else sample

@@ -47,7 +47,7 @@ def parse_xml(path: Path) -> ElementTree.Element:
     try:
         return ElementTree.fromstring(path.read_bytes().lstrip(b" \t\r\n"))
     except (OSError, ElementTree.ParseError, ValueError, LookupError) as error:
-        raise InputError(f"cannot read the annotation {path}: {error}") from error
+        raise InputError(f"{path}: cannot read the annotation: {error}") from error
 
 
 def read_instances(tree: ElementTree.Element) -> list[Instance]:

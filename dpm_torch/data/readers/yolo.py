@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from dpm_torch.data.images import SUFFIXES
 from dpm_torch.data.listing import Listing
 from dpm_torch.data.readers.box_sets import Annotation, BoxSet
 from dpm_torch.data.readers.lists import read_lines
@@ -62,7 +63,7 @@ def read_yolo(settings: DatasetSettings) -> Dataset:
     if not (description and _add_described_splits(box_set, description)):
         box_set.stated.add_lists_named_for_splits(files, [path for path in matches if not matches[path].photos])
     files.pass_over((path for path in matches if not matches[path].photos), "text files without a photo of their name")
-    matches = {path: match for path, match in matches.items() if match.photos and _may_hold_labels(path, match)}
+    matches = _label_files(files, matches)
     require(matches, f"no .txt file in {files.root} has the name of a photo in {box_set.listing.root}")
 
     annotations = _read_labels(box_set, matches, names, description)
@@ -118,7 +119,7 @@ def _class_names(box_set: BoxSet, listings: list[Listing], description: _Descrip
     found = {description.path: description.names} if description and description.names else {}
     for listing in listings:
         for path in listing.with_suffix({".names", ".labels", ".txt"}):
-            if path.suffix.lower() != ".txt" or path.name.lower() in _NAME_FILES:
+            if path.suffix.lower() != ".txt" or (path.name.lower() in _NAME_FILES and not _has_photo(path)):
                 found[path] = {number: name for number, name in enumerate(read_lines(path)) if name}
                 box_set.use(path)
                 listing.pass_over([path], "class names")
@@ -136,6 +137,10 @@ def _class_names(box_set: BoxSet, listings: list[Listing], description: _Descrip
         names = {number: f"class_{number}" for number in range(int(count))}
     require(names, f"{listings[0].root} needs the classes' names, in data.yaml, classes.txt or obj.names")
     return names
+
+
+def _has_photo(path: Path) -> bool:
+    return any(path.with_suffix(suffix).exists() for suffix in SUFFIXES)
 
 
 def _add_described_splits(box_set: BoxSet, description: _Description) -> bool:
@@ -182,10 +187,21 @@ def _locate(entry: str, description: _Description, root: Path) -> Path | None:
     return None
 
 
-def _may_hold_labels(path: Path, match: Match) -> bool:
-    """Notes that merely share a name with a photo far away do not."""
-    if match.doubt[1] < ELSEWHERE:
-        return True
+def _label_files(files: Listing, matches: Mapping[Path, Match]) -> dict[Path, Match]:
+    """Of some text files and their photos, those that are labels.
+
+    Far from their photos, notes are not; nor is a folder of backups or predictions, whose photos have nearer files.
+    """
+    labelled = {photo for match in matches.values() if match.doubt[1] < ELSEWHERE for photo in match.photos}
+    far = [path for path, match in matches.items() if match.photos and match.doubt[1] == ELSEWHERE]
+    copies = {path.parent for path in far if labelled.issuperset(matches[path].photos)}
+    others = {path for path in far if path.parent in copies or not _starts_with_number(path)}
+    files.pass_over(sorted(others), "text files outside the labels' folders")
+    return {path: match for path, match in matches.items() if match.photos and path not in others}
+
+
+def _starts_with_number(path: Path) -> bool:
+    """Or is empty, in UTF-8 or UTF-16."""
     content = path.read_bytes().replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
     return not content or content[:1].isdigit()
 
