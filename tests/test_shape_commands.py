@@ -148,7 +148,8 @@ def test_real_swans(samples, tmp_path, monkeypatch):
 
     monkeypatch.setitem(readers.READERS, "ethz", few)
     data = ["dataset=ethz", f"dataset.root={samples / 'ethz_shape'}", "dataset.classes=[swans]", "task.resolution=400"]
-    run(train, tmp_path, "task=shape", *data, *SHORT, "compile=false", "output_dir=out")
+    twins = "task.mirrored=true"  # the swans all face right, but twenty photos are too few negatives unless mirrored
+    run(train, tmp_path, "task=shape", *data, *SHORT, twins, "compile=false", "output_dir=out")
     metrics = read_metrics(tmp_path / "out")
     assert metrics["mask_iou_train"] > 0.62 > 0.5 > metrics["mask_iou_train_box"]
     assert metrics["mask_ap"] > 0.5 > metrics["mask_ap_dpm"]
