@@ -36,6 +36,13 @@ def test_the_finest_level_has_the_usual_number_of_pixels_at_most(size):
     )
 
 
+@pytest.mark.parametrize("size", [(375, 500), (3000, 4000)])
+@pytest.mark.parametrize("resolution", [None, 400, 500])
+def test_the_extra_octave_is_kept_at_any_resolution(size, resolution):
+    layout = SlidingLayout(resolution=resolution)
+    assert layout.plan(size, -1)[0].stride[0] == pytest.approx(layout.plan(size)[0].stride[0] / 2)
+
+
 def test_a_large_image_is_resized_in_strips_to_the_same_values(monkeypatch):
     image = random_image(131, 203)
     whole = resampling.resize(image, (40, 57))

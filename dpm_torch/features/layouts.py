@@ -106,7 +106,9 @@ class SlidingLayout:
     def _plan(self, size: Size, longest_side: int, first_octave: int) -> list[LevelPlan]:
         steps = self.levels_per_octave
         count = max(1 + math.floor(steps * math.log2(min(size) / (self.min_cells * self.cell_size))), steps)
-        first = max(first_octave * steps, min(math.ceil(steps * math.log2(max(size) / longest_side)), count - 1))
+        too_fine = max(math.ceil(steps * math.log2(max(size) / longest_side)), 0)
+        extra_octave = min(first_octave, 0) * steps  # which a model that has one keeps at any resolution
+        first = max(first_octave * steps, min(too_fine + extra_octave, count - 1))
 
         def grid(octave: int, step: int, widening: float) -> Grid:
             # Octaves below 0 use smaller cells, so nothing is enlarged; those above halve the image again and again.

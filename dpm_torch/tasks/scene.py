@@ -79,20 +79,24 @@ class SceneSettings:
 
 @dataclass(frozen=True)
 class _Photos:
-    """I training photos. The examples are those, and then the mirror images that have a label."""
+    """I training photos. The examples are those, and then their mirror images, if any of them has a label.
+
+    A photo whose mirror image has none stands in for it. With half the examples, its class would lose to the others.
+    """
 
     paths: list[Path]
     labels: Tensor  # (I,)
     mirrored_labels: Tensor  # (I,): that of each one's mirror image, or -1
 
     @property
-    def mirrored(self) -> list[int]:
-        """The photos whose mirror images are examples."""
-        return (self.mirrored_labels >= 0).nonzero()[:, 0].tolist()
+    def repeated(self) -> list[int]:
+        """The photos that give a second example: all, or none."""
+        return list(range(len(self.paths))) if (self.mirrored_labels >= 0).any() else []
 
     @property
     def example_labels(self) -> Tensor:
-        return torch.cat([self.labels, self.mirrored_labels[self.mirrored]])
+        second_labels = torch.where(self.mirrored_labels >= 0, self.mirrored_labels, self.labels)
+        return torch.cat([self.labels, second_labels[self.repeated]])
 
 
 @torch.no_grad()
@@ -170,8 +174,8 @@ def _describe(
         return [describe(side, names, vocabulary, extractor) for side in sides]
 
     rows = run.team.map(described, range(len(photos.paths)), "describing")
-    examples = [row[0] for row in rows] + [rows[photo][1] for photo in photos.mirrored]
-    return {name: torch.stack([example.pop(name) for example in examples]) for name in names}
+    examples = [row[0] for row in rows] + [rows[photo][-1] for photo in photos.repeated]
+    return {name: torch.stack([example[name] for example in examples]) for name in names}
 
 
 def _cluster(descriptors: Tensor, photos: _Photos, count: int, seed: int) -> tuple[list[int], list[int]]:
@@ -181,7 +185,7 @@ def _cluster(descriptors: Tensor, photos: _Photos, count: int, seed: int) -> tup
     """
     labels = photos.example_labels
     examples = torch.arange(len(labels))
-    originals = torch.tensor([*range(len(photos.paths)), *photos.mirrored])
+    originals = torch.tensor([*range(len(photos.paths)), *photos.repeated])
     leaders = torch.where(labels[originals] == labels, originals, examples)
     follows = leaders != examples
     descriptors = descriptors.clone()
@@ -241,13 +245,14 @@ def _problem(
     pyramid's levels: left free, it would keep for good the scale that it was first learned at.
     """
     count, labels = len(photos.paths), photos.example_labels
-    originals = [*range(count), *photos.mirrored]
+    originals = [*range(count), *photos.repeated]
     # What the trainer sees as images: (example, band). The first ones have all levels, and are the negatives.
     images = [(example, band) for band in (None, *range(bands)) for example in range(len(labels))]
 
     def levels(image: int) -> ImageLevels:
         example, band = images[image]
-        photo, mirrored = originals[example], example >= count
+        photo = originals[example]
+        mirrored = example >= count and photos.mirrored_labels[photo] >= 0
         size, own = cache[photos.paths[photo]]
         if band is not None:
             first = band * len(own) // bands
@@ -264,6 +269,6 @@ def _problem(
     ]
     negatives = (labels[:, None] != labels.unique()).repeat(1 + bands, 1)
     plain, flipped = torch.arange(count), torch.arange(count)
-    flipped[photos.mirrored] = torch.arange(count, len(labels))
+    flipped[photos.repeated] = torch.arange(count, len(labels))
     turns = [torch.where(plain % 2 == parity, plain, flipped) for parity in (0, 1)]
     return Problem(levels, positives, negatives, rule, rule, turns)

@@ -34,7 +34,7 @@ _COPY_DEVIATIONS = 8  # median deviations above the usual likeness, from which t
 _CANDIDATES = 3  # partners that are tested for a class
 
 # Evidence is in standard deviations from what would be seen if each example faced either way at random.
-_ONE_WAY_EVIDENCE, _ONE_WAY_AGREEMENT = 4.5, 0.8
+_ONE_WAY_EVIDENCE, _ONE_WAY_AGREEMENT = 5.5, 0.8  # highways, whose traffic keeps to one side, reach 4.6
 _PAIR_EVIDENCE, _NAMED_PAIR_EVIDENCE = 4.5, 2.5
 # The share of two classes' difference that mirroring one of them leaves: little for a pair, and most for strangers.
 _PAIR_REMAINDER, _STRANGERS_REMAINDER = 0.35, 0.7
