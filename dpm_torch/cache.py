@@ -70,10 +70,10 @@ class Cache:
     def _reserve(self, size: int) -> bool:
         if size > self.room and not self.is_full:
             entries = []
-            for path in (own for kind in _LEVELS for own in (self.folder / kind).glob("*/*")):
+            for path in (file for kind in _LEVELS for file in (self.folder / kind).glob("*/*")):
                 with contextlib.suppress(FileNotFoundError):
                     entries += [(path.stat(), path)] if _ENTRY_NAME.fullmatch(path.name) else []
-            wanted, free = max(size, _RECOUNT * self.limit), self.limit - sum(own.st_size for own, _ in entries)
+            wanted, free = max(size, _RECOUNT * self.limit), self.limit - sum(stat.st_size for stat, _ in entries)
             for stat, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
                 # A recent draft is one that another run is still writing.
                 if free < wanted and stat.st_mtime < self.started - _DRAFT_SECONDS * path.name.startswith("."):

@@ -69,7 +69,8 @@ def _choose_model(config: DictConfig) -> tuple[list[Path], str]:
     if config.task.name in ("detect", "shape") and config.dataset.name == "pascal07" and set(names) <= set(detectors):
         return list(map(Path, names)), ", the bundled models"
     program = "python train.py" if Path(sys.argv[0]).suffix == ".py" else "dpm-train"
-    same = [own for own in HydraConfig.get().overrides.task if own.startswith(("dataset.", "ablation=", "task.ignore"))]
+    overrides = HydraConfig.get().overrides.task
+    same = [override for override in overrides if override.startswith(("dataset.", "ablation=", "task.ignore"))]
     command = shlex.join([f"task={config.task.name}", f"dataset={config.dataset.name}", *same])
     raise InputError(
         f"{RUNS}/ has no model for this task and data set. Give model=FILE, or run:\n  {program} {command}"

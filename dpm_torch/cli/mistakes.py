@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 def explain(error: HydraException, conf: Path, program: str) -> str:
     """Name the first argument that is wrong."""
-    groups = {path.name: sorted(own.stem for own in path.glob("*.yaml")) for path in conf.iterdir() if path.is_dir()}
+    groups = {path.name: sorted(file.stem for file in path.glob("*.yaml")) for path in conf.iterdir() if path.is_dir()}
     arguments = [own.partition("=") for own in sys.argv[1:] if own[:1] not in "-+~"]
     if unpaired := [key for key, equals, _ in arguments if not equals]:
         return f"settings are written as key=value, and {unpaired[0]} is not. --help lists them."

@@ -10,13 +10,13 @@ from omegaconf import DictConfig, OmegaConf
 from dpm_torch.cli.program import RUNS, as_path
 from dpm_torch.data.exports import EXPORTS
 from dpm_torch.errors import InputError
-from dpm_torch.storage.run_folder import RunFolder, locked
+from dpm_torch.storage.run_folder import CHECKPOINT, RESUME, RunFolder, locked
 from dpm_torch.tasks.output import ANNOTATIONS, METRICS, PREDICTIONS, REPORT
 
 MODEL = "model.safetensors"
 CONFIG = "config.yaml"
 
-_RESULTS = MODEL, "split_0", "checkpoint.safetensors", "resume/stage_0", METRICS, PREDICTIONS, ANNOTATIONS, REPORT
+_RESULTS = MODEL, "split_0", CHECKPOINT, f"{RESUME}/stage_0", METRICS, PREDICTIONS, ANNOTATIONS, REPORT
 _HEADER = b"# The settings of a dpm_torch job.\n"
 _NO_EFFECT_ON_RESULTS = "output_dir", "cache_dir", "cache_gb", "device", "compile", "trainer", "export", "draw"
 

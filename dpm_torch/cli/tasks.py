@@ -213,7 +213,7 @@ class Shape(Task):
         classes, dataset = _scored_classes(self.dataset, model.classes, self.all_classes), self.dataset
         require_known(classes, model.classes)
         parts = {"training": dataset.train if self.trained or not dataset.test else [], "test": dataset.test}
-        masked = {name: mask_given_boxes(model, own, classes, board, name) for name, own in parts.items()}
+        masked = {name: mask_given_boxes(model, samples, classes, board, name) for name, samples in parts.items()}
         output.findings = Findings("Masks in given boxes", classes, [p for own in masked.values() for p in own.photos])
         for table in (own.table(name) for name, own in masked.items() if own.overlaps):
             output.show(table)

@@ -26,10 +26,9 @@ from dpm_torch.data.writers import as_json
 from dpm_torch.errors import InputError, require
 from dpm_torch.features.choices import make_extractor
 from dpm_torch.models.saving import model_file
-from dpm_torch.storage.run_folder import RunFolder
+from dpm_torch.storage.run_folder import CHECKPOINT, RESUME, RunFolder
 from dpm_torch.tasks.output import METRICS, Output
-from dpm_torch.tasks.run import RESUME, Run
-from dpm_torch.training.callbacks import CHECKPOINT
+from dpm_torch.tasks.run import Run
 from dpm_torch.training.checkpoints import remove_checkpoints
 from dpm_torch.training.latent_svm import Terminated
 from dpm_torch.training.team import Team

@@ -30,7 +30,7 @@ class Listing:
         self.empty_folders: list[Path] = []
         self._reasons: dict[Path, str] = {}
         self._used: set[Path] = set()
-        self._walk(root, set(), {})
+        self._walk(root, set(), set())
 
     def with_suffix(self, suffixes: Collection[str]) -> list[Path]:
         """The files with one of some lower-case suffixes, but for those that were passed over."""
@@ -67,7 +67,7 @@ class Listing:
                 names.setdefault(reason, []).append(self.name(path) + "/" * path.is_dir())
         return {reason: tuple(listed) for reason, listed in names.items()}
 
-    def _walk(self, folder: Path, job_files: set[Path], ancestors: dict[tuple[int, int], Path]) -> None:
+    def _walk(self, folder: Path, job_files: set[Path], ancestors: set[tuple[int, int]]) -> None:
         status = folder.stat()
         identity = status.st_dev, status.st_ino
         if status.st_ino and identity in ancestors:
@@ -93,7 +93,7 @@ class Listing:
                 self.job_files.append(path)
                 self.pass_over([path], "written by a job")
             elif entry.is_dir():
-                self._walk(path, job_files, ancestors | {identity: folder})
+                self._walk(path, job_files, ancestors | {identity})
             else:
                 self.files.append(path)
 

@@ -92,9 +92,9 @@ class SlidingLayout:
         """
         fit = self.longest_side(size) / max(size)
         shrinking = max(fit, self.min_cells * self.cell_size / min(size))  # a thin image keeps its last level
-        return _scaled(
-            size, shrinking if shrinking < (0.5 if self.resolution else 1) else min(self.enlargement, max(fit, 1))
-        )
+        if shrinking < (0.5 if self.resolution else 1):
+            return _scaled(size, shrinking)
+        return _scaled(size, min(self.enlargement, max(fit, 1)))
 
     def plan(self, size: Size, first_octave: int = 0) -> list[LevelPlan]:
         size = size[0], size[1]

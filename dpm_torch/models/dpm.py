@@ -297,11 +297,11 @@ class DPM(nn.Module):
 
     def _announce_resolution(self, height: int, width: int) -> None:
         """Tell a user who gave no resolution, once, that a large image is searched at a smaller size."""
-        if self._has_announced_resolution or height * width <= USUAL_PIXELS:
+        is_large = height * width > USUAL_PIXELS
+        if self._has_announced_resolution or not is_large or not isinstance(self.layout, SlidingLayout):
             return
-        if isinstance(self.layout, SlidingLayout) and (side := self.layout.longest_side((height, width))) < max(
-            height, width
-        ):
+        side = self.layout.longest_side((height, width))
+        if side < max(height, width):
             self._has_announced_resolution = True
             warnings.warn(
                 f"large photos are searched at a smaller size, as if their long side had {side} pixels. "

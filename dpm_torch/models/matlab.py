@@ -20,7 +20,7 @@ from dpm_torch.models.component import Component
 from dpm_torch.models.dpm import DPM
 
 _MOST_BYTES = 50_000_000  # of the file, and of what it inflates to
-_MOST_ELEMENTS = 500_000  # a real model has some 15,000
+_MOST_ELEMENTS = 500_000
 _MATRIX, _COMPRESSED = 14, 15  # the types of a MAT-file's elements
 _CONTAINERS = 1, 2, 3  # the classes of cell arrays, structures and objects
 

@@ -13,6 +13,9 @@ from dpm_torch.errors import InputError, Notice, require, require_none
 from dpm_torch.files import DRAFT_NAME, write_atomically
 from dpm_torch.storage.ledger import WHOLE_FOLDER, Ledger
 
+CHECKPOINT = "checkpoint.safetensors"
+RESUME = "resume"  # the folder of an unfinished training's state
+
 _LOCK = ".dpm_torch.lock"  # The system holds the lock, and drops it when the process ends. The file means nothing.
 
 

@@ -101,10 +101,10 @@ class DetectorTrainer:
 
     def _background(self, layout: SlidingLayout) -> Background:
         """From three octaves of some negatives, and their mirror images."""
-        maps, octaves = (
-            [],
-            SlidingLayout(1, layout.cell_size, resolution=500 * layout.enlargement, enlargement=layout.enlargement),
+        octaves = SlidingLayout(
+            1, layout.cell_size, resolution=500 * layout.enlargement, enlargement=layout.enlargement
         )
+        maps = []
         for image in map(self.read, self.negative_order[:_BACKGROUND_PHOTOS]):
             plans = octaves.plan((image.shape[1], image.shape[2]))
             maps += self.extractor(image, [plan.roots for plan in plans[:3] if min(plan.roots.shape) > 0])

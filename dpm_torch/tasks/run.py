@@ -8,7 +8,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from dpm_torch.cache import Cache
 from dpm_torch.models.dpm import DPM
-from dpm_torch.storage.run_folder import RunFolder
+from dpm_torch.storage.run_folder import RESUME, RunFolder
 from dpm_torch.training.callbacks import RoundProgress, RoundRecorder
 from dpm_torch.training.checkpoints import Checkpoint
 from dpm_torch.training.latent_svm import LatentSVM, fit
@@ -17,8 +17,6 @@ from dpm_torch.training.settings import SVMSettings
 from dpm_torch.training.team import Team
 from dpm_torch.viz.board import Board
 from dpm_torch.viz.filters import draw_class
-
-RESUME = "resume"  # the folder of an unfinished training's state
 
 
 @dataclass(frozen=True)

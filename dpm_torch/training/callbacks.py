@@ -7,11 +7,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 from dpm_torch.models.saving import model_file
 from dpm_torch.progress import progress
-from dpm_torch.storage.run_folder import RunFolder
+from dpm_torch.storage.run_folder import CHECKPOINT, RunFolder
 from dpm_torch.training.latent_svm import LatentSVM, RoundCallback
 from dpm_torch.viz.board import Board
-
-CHECKPOINT = "checkpoint.safetensors"
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import Tensor
@@ -51,10 +51,17 @@ class BoxSet:
         self.listing = Listing(settings.root_path)
         self.annotation_files = self.listing if annotations_folder is None else Listing(annotations_folder)
         pass_over_label_maps(self.listing)
-        self.index = PhotoIndex(self.listing)
-        self.stated = StatedSplits(self.listing, self.index)
         self.faults: list[str] = []
         self.remarks: list[str] = []
+
+    @cached_property
+    def index(self) -> PhotoIndex:
+        """Of the photos that have not been passed over when it is first asked for."""
+        return PhotoIndex(self.listing)
+
+    @cached_property
+    def stated(self) -> StatedSplits:
+        return StatedSplits(self.listing, self.index)
 
     def use(self, path: Path) -> None:
         """Count a file as read."""

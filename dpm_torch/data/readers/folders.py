@@ -8,10 +8,10 @@ from dpm_torch.data.images import UNREADABLE_SUFFIXES
 from dpm_torch.data.listing import Listing
 from dpm_torch.data.readers.box_sets import training_and_test
 from dpm_torch.data.readers.lists import StatedSplits
-from dpm_torch.data.readers.names import TRAIN, Folders, place, plain_split, splits_among
+from dpm_torch.data.readers.names import TRAIN, Folders, caseless, place, plain_split, splits_among
 from dpm_torch.data.readers.pairing import PhotoIndex, pass_over_label_maps
 from dpm_torch.data.readers.settings import DatasetSettings
-from dpm_torch.data.samples import Dataset, Sample, composed
+from dpm_torch.data.samples import Dataset, Sample
 from dpm_torch.errors import InputError, require, require_folder
 
 Paths = Mapping[Path, Folders]  # each photo's folders, from some level down
@@ -87,7 +87,7 @@ def _split_folders(groups: Mapping[str, Paths], by_name: bool | None, root: Path
     named = {name: split for name in groups if (split := plain_split(name))} | paired
     if by_name is False or not named:
         return {}
-    classes = {name: {_key(inner) for inner in _by_first_folder(_unwrapped(groups[name], name))} for name in groups}
+    classes = {name: {caseless(inner) for inner in _by_first_folder(_unwrapped(groups[name], name))} for name in groups}
     training = [name for name in named if named[name] == TRAIN]
     trained = set[str]().union(*(classes[name] for name in training))
     others = [name for name in groups if name not in named and not _UNLABELLED.intersection(place((name,)))]
@@ -97,7 +97,7 @@ def _split_folders(groups: Mapping[str, Paths], by_name: bool | None, root: Path
         flat = f"{root} has splits, but not one folder of photos for each class in them"
         advice = "If they are classes, set dataset.split_folders=false"
         require(others or not training or len(named) < 2, f"{flat}. {advice}")
-        held_out = [name for name in named if classes[name] and classes[name] <= set(map(_key, others))]
+        held_out = [name for name in named if classes[name] and classes[name] <= set(map(caseless, others))]
         if held_out:  # `test/` beside the classes' own folders
             return {name: named[name] for name in held_out} | dict.fromkeys(others, _CLASS)
         return {} if others or not all(classes.values()) else named
@@ -130,9 +130,5 @@ def _unwrapped(paths: Paths, name: str) -> Paths:
 def _spellings(placed: Placed) -> dict[str, str]:
     """Each class's name as the training photos' folder has it. Another split's may differ in case or accents."""
     trained = {label for split, label in placed.values() if split == TRAIN}
-    usual = {_key(label): label for label in sorted(trained)}
-    return {label: label if label in trained else usual.get(_key(label), label) for _, label in placed.values()}
-
-
-def _key(name: str) -> str:
-    return composed(name).casefold()
+    usual = {caseless(label): label for label in sorted(trained)}
+    return {label: label if label in trained else usual.get(caseless(label), label) for _, label in placed.values()}

@@ -32,6 +32,11 @@ class SplitName(NamedTuple):
     rest: tuple[str, ...]
 
 
+def caseless(name: str) -> str:
+    """The same for names that differ only in case, or in how their accents are stored."""
+    return composed(name).casefold()
+
+
 def words(name: str) -> list[str]:
     """The lower-case words and numbers of a name.
 

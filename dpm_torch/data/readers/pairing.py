@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dpm_torch.data.images import SUFFIXES, looks_like_label_map
 from dpm_torch.data.listing import Listing
-from dpm_torch.data.readers.names import Folders, place, words
+from dpm_torch.data.readers.names import Folders, caseless, place, words
 from dpm_torch.data.samples import composed
 from dpm_torch.errors import InputError
 
@@ -33,7 +33,7 @@ class Match(NamedTuple):
             raise InputError("there is no photo of that name")
         if len(photos) > 1:
             photos = [path for path in photos if not _is_label_map(path)] or photos
-            photos = [path for path in photos if _key(path.name) == _key(written_name)] or photos
+            photos = [path for path in photos if caseless(path.name) == caseless(written_name)] or photos
         if len(photos) > 1:
             advice = "Rename one, or give the photos' folder as dataset.root= and theirs as dataset.annotations="
             raise InputError(f"it could mean {photos[0]} or {photos[-1]}. {advice}")
@@ -52,7 +52,7 @@ class PhotoIndex:
         for path in listing.photos():
             folders = listing.folders(path)
             self.places[path] = place(folders)
-            for key in _key(path.name), _key(path.stem):
+            for key in caseless(path.name), caseless(path.stem):
                 self.by_name[key].append(path)
                 self.by_folder[key, folders].append(path)
                 self.by_place[key, place(folders)].append(path)
@@ -67,10 +67,10 @@ class PhotoIndex:
         """
         path = PureWindowsPath(written)  # which takes both kinds of slash
         folders, name = path.parent.parts, path.name
-        has_other_suffix = path.suffix.lower() in SUFFIXES and _key(name) not in self.by_name
+        has_other_suffix = path.suffix.lower() in SUFFIXES and caseless(name) not in self.by_name
         if has_other_suffix:
             name = path.stem
-        photos, distance = self._nearest(_key(name), folders, near, title)
+        photos, distance = self._nearest(caseless(name), folders, near, title)
         exact = [photo for photo in photos if composed(name) in (composed(photo.name), composed(photo.stem))]
         return Match(exact or photos, (has_other_suffix, distance))
 
@@ -120,7 +120,3 @@ def _subject(path: Path) -> Sequence[str]:
 
 def _is_label_map(path: Path) -> bool:
     return path.suffix.lower() in _LOSSLESS and looks_like_label_map(path)
-
-
-def _key(name: str) -> str:
-    return composed(name).casefold()

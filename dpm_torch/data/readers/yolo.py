@@ -13,7 +13,7 @@ from dpm_torch.data.listing import Listing
 from dpm_torch.data.readers.box_sets import Annotation, BoxSet
 from dpm_torch.data.readers.lists import read_lines
 from dpm_torch.data.readers.names import TRAIN, place, plain_split, split_name
-from dpm_torch.data.readers.pairing import ELSEWHERE, Match, PhotoIndex
+from dpm_torch.data.readers.pairing import ELSEWHERE, Match
 from dpm_torch.data.readers.settings import DatasetSettings
 from dpm_torch.data.readers.yolo_rows import RowFormat, Values
 from dpm_torch.data.samples import MODEL_LABELLED, Dataset, Instance, read_each
@@ -52,7 +52,6 @@ def read_yolo(settings: DatasetSettings) -> Dataset:
     listings = list(dict.fromkeys([box_set.annotation_files, box_set.listing]))
     for listing in listings:
         listing.pass_over(_files_of_runs(listing), "left by Ultralytics' runs")
-    box_set.index = box_set.stated.index = PhotoIndex(box_set.listing)
 
     descriptions = (_describe(box_set, [chosen] if chosen else _description_files(listing)) for listing in listings)
     description = next(filter(None, descriptions), None)
